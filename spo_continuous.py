@@ -359,10 +359,10 @@ class Learner:
     def __init__(self, args: Args, agent: Agent, device: torch.device) -> None:
         self.args, self.agent, self.device = args, agent, device
         graphs = args.cuda_graphs and device.type == "cuda"
-        self.parameters = list(agent.parameters())
+        self.weights = flatten_parameters(agent.parameters())
         rate = torch.tensor(args.learning_rate, device=device)  # a CUDA graph would freeze a float
         self.optimizer = torch.optim.Adam(
-            self.parameters, rate, eps=1e-5, fused=True, capturable=graphs
+            [self.weights], rate, eps=1e-5, fused=True, capturable=graphs
         )
         self.step = CudaGraph(self.gradient_step) if graphs else self.gradient_step
 
@@ -385,9 +385,9 @@ class Learner:
 
     def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
         loss, figures = compute_loss(self.args, self.agent, Batch(*minibatch))
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=False)
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(self.parameters, self.args.max_grad_norm, foreach=True)
+        norm = clip_gradient([self.weights], self.args.max_grad_norm)
         self.optimizer.step()
         return {tag: x.detach() for tag, x in figures.items()} | {"losses/grad_norm": norm}
 
@@ -574,6 +574,27 @@ def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
+
+
+def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
+    parameters = list(parameters)
+    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    flat.grad = torch.zeros_like(flat)
+    sizes = [parameter.numel() for parameter in parameters]
+    for parameter, data, grad in zip(
+        parameters, flat.split(sizes), flat.grad.split(sizes), strict=True
+    ):
+        parameter.data, parameter.grad = data.view_as(parameter), grad.view_as(parameter)
+    return flat
+
+
+def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
+    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
+    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
+    for vector in vectors:
+        vector.grad /= (norm / longest).clamp(min=1)
+    return norm
 
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
