@@ -214,9 +214,8 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
     policy_loss = -spo_objective(args, ratio, advantage, kld).mean()
-    critic_loss = value_loss(
-        agent.value(batch.obs), batch.value, batch.target, args.clip_value_loss
-    )
+    value = agent.value(batch.obs)
+    critic_loss = value_loss(value, batch.value, batch.target, args.clip_value_loss)
     entropy = gaussian_entropy(log_std).mean()
     loss = policy_loss + args.c_1 * critic_loss - args.c_2 * entropy
     return loss, {
@@ -224,20 +223,21 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
         "losses/value_loss": critic_loss,
         "losses/entropy": entropy,
         "charts/average_kld": kld,
-        "others/min_kld": kld,
+        "others/min_kld": kld,  # a tag named min_ or max_ logs that, and any other the mean
         "others/max_kld": kld,
         "others/ratio_deviation": (ratio - 1).abs(),
     }
 
 
-def gae(args: Args, rollout: "Rollout", values: np.ndarray, next_values: np.ndarray) -> np.ndarray:
-    """Generalised advantage estimates [steps, envs] (arXiv 1506.02438)."""
+def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Tensor:
+    """The generalised advantage estimate of each sample (arXiv 1506.02438)."""
+    values, next_values = (to_numpy(v).reshape(-1, args.num_envs) for v in (value, next_value))
     terminal = rollout.terminated if args.bootstrap_truncation else rollout.ended
     advantages = rollout.rewards + args.gamma * np.where(terminal, 0, next_values) - values
     decay = args.gamma * args.gae_lambda * ~rollout.ended
     for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]
-    return advantages.astype(np.float32)
+    return torch.from_numpy(advantages.ravel()).to(value)
 
 
 # --- Collecting experience ------------------------------------------------------------------------
@@ -255,9 +255,12 @@ class Policy:
         mean = self.network(obs)
         return mean if noise is None else mean + np.exp(self.log_std) * noise
 
+    def draw_noise(self, *shape: int) -> np.ndarray:
+        return torch.randn(*shape, len(self.log_std)).numpy()
+
     def describe(self) -> dict[str, Any]:
         """This policy's part of the policy file."""
-        head = {"kind": "clip", "low": self.space.low, "high": self.space.high}
+        head = {"kind": "clip", "key": None, "low": self.space.low, "high": self.space.high}
         return {"networks": [self.network.describe()], "heads": [head | {"log_std": self.log_std}]}
 
 
@@ -293,9 +296,8 @@ class Player:
             obs[t] = [env.obs for env in self.envs]
             actions[t] = policy(obs[t], noise[t])
             for i, env in enumerate(self.envs):
-                next_obs[t, i], rewards[t, i], terminated[t, i], ended[t, i] = env.step(
-                    actions[t, i]
-                )
+                outcome = env.step(actions[t, i])
+                next_obs[t, i], rewards[t, i], terminated[t, i], ended[t, i] = outcome
                 if ended[t, i]:
                     episodes.append(env.next_episode())
         return Rollout(obs, noise, actions, next_obs, rewards, terminated, ended), episodes
@@ -321,8 +323,8 @@ class Collector:
 
     def collect(self) -> tuple[Rollout, list["Episode"]]:
         # The noise is drawn here, so the result does not depend on who plays which env.
-        shape = self.args.num_steps, self.args.num_envs, len(self.agent.log_std)
-        policy, noise = Policy(self.agent), torch.randn(shape).numpy()
+        policy = Policy(self.agent)
+        noise = policy.draw_noise(self.args.num_steps, self.args.num_envs)
         jobs = [(policy, noise[:, share]) for share in self.shares]
         parts, episodes = zip(*self.workers.map("play", jobs), strict=True)
         rollout = Rollout(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
@@ -360,26 +362,21 @@ class Learner:
         self.args, self.agent, self.device = args, agent, device
         graphs = args.cuda_graphs and device.type == "cuda"
         self.weights = flatten_parameters(agent.parameters())
-        rate = torch.tensor(args.learning_rate, device=device)  # a CUDA graph would freeze a float
-        self.optimizer = torch.optim.Adam(
-            [self.weights], rate, eps=1e-5, fused=True, capturable=graphs
-        )
+        groups = [{"params": self.weights, "lr": rate_tensor(device)}]
+        self.optimizer = torch.optim.Adam(groups, eps=1e-5, fused=True, capturable=graphs)
         self.step = CudaGraph(self.gradient_step) if graphs else self.gradient_step
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> Batch:
         """Ask the networks about the whole rollout at once."""
         agent, tensor = self.agent, partial(torch.as_tensor, device=self.device)
-        obs, action = agent.obs_moments(tensor(rollout.obs)), tensor(rollout.actions)
-        obs, action = obs.flatten(0, 1), action.flatten(0, 1)
+        obs, noise, action, next_obs = (tensor(array).flatten(0, 1) for array in rollout[:4])
+        obs, next_obs = agent.obs_moments(obs), agent.obs_moments(next_obs)
         mean, log_std = agent.distribution(obs)
-        check_same_policy(action, mean + log_std.exp() * tensor(rollout.noise).flatten(0, 1))
+        check_same_policy(action, mean + log_std.exp() * noise)
         log_prob = gaussian_log_prob(action, mean, log_std)
-
         value = agent.value(obs)
-        next_value = agent.value(agent.obs_moments(tensor(rollout.next_obs)).flatten(0, 1))
-        values = [to_numpy(each).reshape(rollout.rewards.shape) for each in (value, next_value)]
-        advantage = tensor(gae(self.args, rollout, *values)).flatten()
+        advantage = gae(self.args, rollout, value, agent.value(next_obs))
         log_std = log_std.expand_as(mean).clone()
         return Batch(obs, action, mean, log_std, log_prob, value, advantage, advantage + value)
 
@@ -441,9 +438,10 @@ def train(args: Args) -> dict[str, Any]:
         run.start(Policy, agent=agent, optimizer=learner.optimizer, collector=collector)
 
         while run.has_room_for(args.batch_size):
+            progress = run.steps / args.total_time_steps
             rollout, episodes = collector.collect()
             warm_up = run.steps == 0  # the first rollout only starts the normalisers
-            figures = {} if warm_up else learner.update(rollout, run.steps / args.total_time_steps)
+            figures = {} if warm_up else learner.update(rollout, progress)
             if args.norm_obs:  # last, because the update must see what the actor saw
                 agent.obs_moments.merge(rollout.obs)
             run.advance(args.batch_size, episodes, figures, warm_up)
@@ -456,6 +454,10 @@ def check_settings(args: Args, env: "Env") -> None:
             f"--env_id {args.env_id} has the action space {env.action_space}, and SPO needs a Box "
             "of floats: ppo_continuous.py also takes discrete actions"
         )
+    check_sizes(args, env)
+
+
+def check_sizes(args: Args, env: "Env") -> None:
     weights = count_weights(env, args.hidden_sizes) + count_weights(env, args.critic_sizes)
     check_memory(16 * weights, "--hidden_sizes or --critic_sizes")
     check_memory(100_000 * args.num_envs, "--num_envs")
@@ -578,7 +580,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
     """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
-    parameters = list(parameters)
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
     flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
     flat.grad = torch.zeros_like(flat)
     sizes = [parameter.numel() for parameter in parameters]
@@ -587,6 +589,11 @@ def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
     ):
         parameter.data, parameter.grad = data.view_as(parameter), grad.view_as(parameter)
     return flat
+
+
+def rate_tensor(device: torch.device) -> Tensor:
+    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
+    return torch.zeros((), device=device)
 
 
 def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
@@ -703,7 +710,7 @@ class Episode(NamedTuple):
 
 
 class TrainingEnv(Env):
-    """An env that is saved as its episode's seed and actions, and restored by playing them again."""
+    """An env that is saved as its episode's seed and actions, and restored by replaying them."""
 
     def __init__(self, args: Args, index: int) -> None:
         super().__init__(args)
@@ -785,7 +792,7 @@ class Workers:
             yield from (getattr(self.local, method)(*job) for job in jobs)
             return
         free, waiting = list(self.processes), list(enumerate(jobs))
-        busy, results = {}, dict[int, Any]()
+        busy, results = dict[Any, int](), dict[int, Any]()
         for wanted in range(len(jobs)):
             while wanted not in results:
                 try:
@@ -1006,7 +1013,7 @@ def lock_folder(folder: Path) -> sqlite3.Connection:
 
 
 def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
-    """Refuse to harm what the folder holds. Return its run's result, if that needs no more steps."""
+    """Refuse to harm what the folder holds. Return its run's result, if that is final."""
     if not (folder / "config.json").exists():
         if others := [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
             raise RunError(f"{others[0]} is not from one of our runs: choose another --run_dir")
@@ -1090,7 +1097,7 @@ class Run(ExitStack):
             self.report(self.result)
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:  # type: ignore[override]
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
         if isinstance(error, RunError) and hasattr(self, "bar"):
             raise RunError(f"{error}; the run stopped after step {self.steps}") from error
@@ -1321,7 +1328,8 @@ def build_parser() -> Parser:
         if setting.metadata.get("group"):
             group = parser.add_argument_group(setting.metadata["group"])
         shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        text = f"{setting.metadata.get('text', '')} (default: {'unset' if shown in (None, '') else shown})"
+        shown = "unset" if shown in (None, "") else shown
+        text = f"{setting.metadata.get('text', '')} (default: {shown})"
         options: dict[str, Any] = {"metavar": "X", "help": text.replace("%", "%%")}
         if kind is bool:
             options |= {"metavar": "True|False", "nargs": "?", "const": "true"}

@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+# An easy task. If that run is already in runs/, this reports it, or finishes it.
+run: .venv/installed
+	$(BIN)/python spo_continuous.py --env_id InvertedPendulum-v5 --total_time_steps 3e5 \
+		--eval_every 25000 --resume
+
+test: .venv/installed
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# A torch that is already in .venv stays, so another build of it can be put there first.
+.venv/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@

@@ -1,0 +1,132 @@
+"""Steps a second, start-up time and peak memory, beside the peers and the limit.
+
+    pip install ".[peers]"
+    python benchmarks/speed.py
+    python benchmarks/speed.py ppo --env_id Humanoid-v4 --repeats 5
+
+Each peer first tries its thread counts and vector envs. Then all take turns, each in its best
+set-up and in a fresh process. Use an idle machine, and trust the ratios more than the speeds.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+Job = dict[str, Any]
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+TASKS = {"ppo": ["HalfCheetah-v4", "Walker2d-v5", "Humanoid-v4"]}
+PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
+
+
+def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
+    """Each row of a method's table, with the set-ups that it may choose from."""
+    rows: dict[str, list[Job]] = {}
+    for script in ["spo", "ppo"]:
+        job = {"library": "ours", "method": script}
+        rows[script.upper()] = [job]
+        if cuda:
+            rows[f"{script.upper()} --cuda_graphs"] = [job | {"flags": ["--cuda_graphs"]}]
+    for name, library in PEERS.items():
+        rows[f"{name} {method.upper()}"] = [
+            {"library": library, "method": method, "threads": threads, "subprocesses": subprocesses}
+            for threads in sorted({1, CORES})
+            for subprocesses in (False, True)
+        ]
+    return rows | {"Limit: bare envs": [{"library": "envs", "threads": CORES}]}
+
+
+def memory_of(process: psutil.Process) -> int:
+    """Of a process and its children. On Linux, pages that they share count once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for each in [process, *process.children(recursive=True)]:
+            total += each.memory_full_info().pss if psutil.LINUX else each.memory_info().rss
+    return total
+
+
+def measure(job: Job) -> dict[str, float]:
+    command = [sys.executable, str(Path(__file__).with_name("contestants.py")), json.dumps(job)]
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        launch, peak = time.time(), 0
+        process = psutil.Popen(command, stdout=output, stderr=errors)
+        while process.poll() is None:
+            peak = max(peak, memory_of(process))
+            with suppress(psutil.TimeoutExpired):
+                process.wait(timeout=2)
+        output.seek(0)
+        errors.seek(0)
+        lines = [line for line in output if line.startswith('{"sps"')]
+        if not lines:
+            sys.exit(f"{errors.read()}\nerror: this measurement failed: {job}")
+    result = json.loads(lines[-1])
+    if "ready" in result:
+        result |= {"start_up": result["ready"] - launch, "megabytes": peak / 1e6}
+    print(f"{result['sps']:10,.0f} steps/s  {job}", file=sys.stderr)
+    return result
+
+
+def describe(job: Job) -> str:
+    words = [f"{job['threads']} thread{'s' * (job['threads'] > 1)}"] if "threads" in job else []
+    words += ["subprocess envs"] if job.get("subprocesses") else []
+    return "all cores" if job["library"] == "envs" else ", ".join(words) or "defaults"
+
+
+def spread(values: list[float], style: str) -> str:
+    return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def print_table(jobs: dict[str, Job], results: dict[str, list[dict[str, float]]]) -> None:
+    speeds = {name: [result["sps"] for result in results[name]] for name in jobs}
+    peers = [name for name, job in jobs.items() if job["library"] in PEERS.values()]
+    fastest = speeds[max(peers, key=lambda name: median(speeds[name]))]
+    print("| | Set-up | Steps a second | Against the fastest peer | Start-up, s | Memory, MB |")
+    print("|---|---|--:|--:|--:|--:|")
+    for name, job in jobs.items():
+        ratios = [own / peer for own, peer in zip(speeds[name], fastest, strict=True)]
+        cells = [name, describe(job), spread(speeds[name], ",.0f"), spread(ratios, ".2f")]
+        for key, style in ("start_up", ".1f"), ("megabytes", ",.0f"):
+            values = [result[key] for result in results[name] if key in result]
+            cells.append(f"{median(values):{style}}" if values else "")
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
+    parser.add_argument("methods", nargs="*", help=f"of {', '.join(TASKS)}; ppo includes SPO")
+    parser.add_argument("--env_id", nargs="+", help="in place of each method's usual tasks")
+    parser.add_argument("--repeats", type=int, default=3, help="turns of each row (default: 3)")
+    parser.add_argument("--seconds", type=float, default=6, help="timed in each (default: 6)")
+    parser.add_argument("--cpu", action="store_true", help="leave a GPU unused")
+    args = parser.parse_args()
+    if set(args.methods) - set(TASKS) or args.repeats < 1:
+        parser.error(f"the methods are {', '.join(TASKS)}, and --repeats is at least 1")
+    probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+    cuda = not args.cpu and subprocess.run(probe).returncode == 0  # torch here would share pages
+
+    for method in args.methods or TASKS:
+        for env_id in args.env_id or TASKS[method]:
+            common = {"env_id": env_id, "cuda": cuda, "seconds": args.seconds}
+            jobs = {}
+            for name, options in contest(method, cuda).items():
+                trial = common | {"seconds": args.seconds / 2}
+                if len(options) > 1:
+                    options.sort(key=lambda option: -measure(option | trial)["sps"])
+                jobs[name] = options[0] | common
+            rounds = [{name: measure(jobs[name]) for name in jobs} for _ in range(args.repeats)]
+            print(f"\n{env_id}, {CORES} cores{', CUDA' * cuda}:\n")
+            print_table(jobs, {name: [results[name] for results in rounds] for name in jobs})
+
+
+if __name__ == "__main__":
+    main()

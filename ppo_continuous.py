@@ -1,0 +1,1642 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "numpy", "tensorboard", "tqdm"]
+# ///
+"""Proximal Policy Optimization (PPO, arXiv 1707.06347) for continuous and discrete actions.
+
+    python ppo_continuous.py --env_id Humanoid-v4
+    python ppo_continuous.py --env_id CartPole-v1 --recompute_adv --total_time_steps 2e5 --seed 2
+    tensorboard --logdir runs
+
+PPO plays a batch of steps, estimates their advantages, and improves the policy on them for a few
+epochs. A sample that has moved the policy too far is clipped, so it gives no more gradient.
+The method is `ppo_objective`, the whole loss is `compute_loss`, and the loop is `train`.
+"""
+
+import argparse
+import copy
+import difflib
+import hashlib
+import json
+import math
+import multiprocessing.connection
+import os
+import pickle
+import re
+import shlex
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from types import UnionType
+from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_origin
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from torch.utils.tensorboard.summary import text as text_summary
+from tqdm import tqdm
+
+ALGORITHM = "ppo"
+
+# --- Settings -------------------------------------------------------------------------------------
+
+
+def flag(default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "") -> Any:
+    """A setting with its help text and its range. `group` starts a new section of --help."""
+    about = {"text": text, "low": low, "high": high, "group": group}
+    return field(default_factory=lambda: copy.copy(default), metadata=about)
+
+
+@dataclass
+class Args:
+    env_id: str = flag("Humanoid-v4", "a Gymnasium id, or module:Name-v0", group="task")
+    env_kwargs: dict[str, Any] = flag({}, "a JSON object for gym.make")
+    seed: int = flag(1, "every random stream derives from it")
+    total_time_steps: int = flag(10_000_000, "env steps, warm-up included", low=1)
+
+    clip_coef: float = flag(0.2, "how far the ratio may profit from leaving 1", group="PPO")
+    target_kl: float | None = flag(None, "skip a batch's remaining epochs past this divergence")
+    recompute_adv: bool = flag(False, "estimate the advantages again before every epoch")
+    value_norm: Literal["none", "baseline", "popart", "value_rescale", "symlog"] = flag(
+        "none", "the scale on which the critic learns"
+    )
+
+    num_envs: int = flag(8, "envs that play side by side", low=1, group="experience")
+    num_steps: int = flag(256, "steps of each env in one batch", low=1)
+    gamma: float = flag(0.99, "the discount", high=1)
+    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1)
+    bootstrap_truncation: bool = flag(True, "False treats a time limit as a terminal state")
+    norm_obs: bool = flag(True, "standardise observations, and clip them to 10")
+    norm_reward: bool = flag(True, "divide rewards by the deviation of the discounted return")
+    postprocessor: Literal["none", "variation_dim"] = flag("none", "reward smooth motion more")
+    transient_steps: int = flag(50, "variation_dim: steps of each episode to leave out")
+    variation_order: float = flag(1.0, "variation_dim: the power of the distances", low=0.1, high=8)
+
+    learning_rate: float = flag(3e-4, "the optimiser's step size", group="update")
+    anneal_lr: bool = flag(True, "lower the rate in a straight line to 0")
+    lr_schedule: tuple[float, ...] = flag((), "factors on the rates, in place of --anneal_lr")
+    value_lr: float | None = flag(None, "the critic's own rate")
+    optimizer: Literal["adam", "adamw", "rmsprop"] = flag("adam", "for actor and critic")
+    weight_decay: float = flag(0.0, "decoupled with adamw, else added to the gradient")
+    update_epochs: int = flag(10, "passes over each batch", low=1)
+    num_mini_batches: int = flag(4, "gradient steps in each pass", low=1)
+    norm_adv: bool = flag(True, "standardise the advantages of each minibatch")
+    clip_value_loss: bool = flag(True, "give no credit for moving a value by more than 0.2")
+    c_1: float = flag(0.5, "the weight of the value loss")
+    c_2: float = flag(0.0, "the weight of the entropy bonus")
+    max_grad_norm: float = flag(0.5, "longer gradients are scaled to this length", low=1e-9)
+
+    hidden_sizes: tuple[int, ...] = flag((64, 64), "the actor's layers", low=1, group="networks")
+    critic_sizes: tuple[int, ...] = flag((64, 64), "the critic's layers", low=1)
+    activation: Literal["tanh", "relu", "elu", "silu"] = flag("tanh", "after each hidden layer")
+    init_log_std: float = flag(0.0, "the log of the starting action deviation", low=-20, high=20)
+    action_std: tuple[float, ...] = flag((), "a schedule in place of a learned deviation", low=1e-9)
+    tanh_mean: bool = flag(False, "squash the mean action into the bounds")
+    init_from: str = flag("", "start from the weights of this run folder or policy file")
+
+    eval_every: int = flag(250_000, "steps between evaluations; 0: at the end", group="evaluation")
+    eval_episodes: int = flag(10, "episodes in one evaluation", low=1)
+    stochastic_eval: bool = flag(False, "sample the actions of evaluations")
+    keep_policies: bool = flag(False, "keep the policy of every evaluation")
+    reward_stop: float | None = flag(None, "stop when two evaluations in a row reach it", low=-1e15)
+
+    exp_name: str = flag(Path(__file__).stem, "starts the folder's name", group="run folder")
+    run_dir: str = flag("", "a folder in place of runs/<env>/<name>-<hash>/seed_<n>")
+    resume: bool = flag(False, "continue the run in the folder, or start it")
+    overwrite: bool = flag(False, "replace the run in the folder")
+    checkpoint_secs: float = flag(300.0, "seconds between checkpoints; 0 saves none")
+    track: bool = flag(False, "mirror the curves to Weights & Biases")
+
+    cuda: bool = flag(True, "update on the GPU, if there is one", group="machine")
+    cuda_graphs: bool = flag(False, "record the update once as a CUDA graph, and replay it")
+    torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
+    torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
+    num_workers: int | None = flag(None, "processes that play envs; unset: one for each core")
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+
+# --- The method -----------------------------------------------------------------------------------
+
+
+def mlp(sizes: Sequence[int], activation: str, last_gain: float) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        layers += [orthogonal_linear(inputs, outputs, math.sqrt(2)), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers, orthogonal_linear(sizes[-2], sizes[-1], last_gain))
+
+
+def orthogonal_linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Agent(nn.Module):
+    """A policy and its critic. Either network may be any module.
+
+    The actor gives the means of the continuous actions, then the logits of each discrete choice.
+    """
+
+    def __init__(self, args: Args, env: "Env") -> None:
+        super().__init__()
+        self.args, self.layout = args, ActionLayout(env.action_space)
+        self.actor = mlp(
+            [env.obs_size, *args.hidden_sizes, self.layout.size], args.activation, 0.01
+        )
+        self.critic = mlp([env.obs_size, *args.critic_sizes, 1], args.activation, 1.0)
+        log_std = torch.full((self.layout.continuous,), args.init_log_std)
+        self.log_std = nn.Parameter(log_std, requires_grad=not args.action_std)
+        self.obs_moments = Moments(env.obs_size, clip=10 if args.norm_obs else math.inf)
+        self.return_moments = Moments(1)
+        self.value_scale = ValueScale(args.value_norm)
+        self.bounds = nn.Buffer(torch.tensor(self.layout.bounds), persistent=False)
+
+    def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The mean, the log deviation and each choice's logits at normalised observations."""
+        mean, logits = self.actor(obs), []
+        if self.layout.choices:
+            mean, *logits = mean.split([self.layout.continuous, *self.layout.choices], -1)
+        if self.args.tanh_mean:
+            mean = stretch(mean.tanh(), *self.bounds)
+        return mean, self.log_std, logits
+
+    def judge(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [samples, heads] and the entropy. Hybrid actions have two heads."""
+        mean, log_std, logits = self.distribution(obs)
+        continuous, *picks = action.split([self.layout.continuous, *self.layout.choices], -1)
+        heads = []
+        if self.layout.continuous:
+            heads.append((gaussian_log_prob(continuous, mean, log_std), gaussian_entropy(log_std)))
+        if self.layout.choices:
+            heads.append(categorical_log_prob_and_entropy(picks, logits))
+        log_probs, entropies = zip(*heads, strict=True)
+        return torch.stack(log_probs, -1), sum(entropies[1:], entropies[0]).mean()
+
+    def value(self, obs: Tensor) -> Tensor:
+        return self.critic(obs).squeeze(-1)
+
+
+def gaussian_log_prob(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    z = (action - mean) / log_std.exp()
+    return -0.5 * (z * z).sum(-1) - (log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def gaussian_entropy(log_std: Tensor) -> Tensor:
+    return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+
+
+def categorical_log_prob_and_entropy(
+    picks: list[Tensor], logits: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Summed over independent choices. Each pick [samples, options] is largest at the one taken."""
+    log_p = [each.log_softmax(-1) for each in logits]
+    taken = [
+        p.gather(-1, pick.argmax(-1, keepdim=True)) for p, pick in zip(log_p, picks, strict=True)
+    ]
+    every = torch.cat(log_p, -1)
+    return torch.cat(taken, -1).sum(-1), -(every.exp() * every).sum(-1)
+
+
+def ppo_objective(args: Args, ratio: Tensor, advantage: Tensor) -> Tensor:
+    """What the actor maximises, for each sample."""
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    return torch.minimum(ratio * advantage, clipped * advantage)
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: bool) -> Tensor:
+    error = (value - target) ** 2
+    if clip:
+        held = value.clamp(old_value - 0.2, old_value + 0.2)
+        error = torch.maximum(error, (held - target) ** 2)
+    return 0.5 * error.mean()
+
+
+class Batch(NamedTuple):
+    """Samples to learn from, one in each row, with what the networks said before the update."""
+
+    obs: Tensor  # normalised
+    action: Tensor  # as sampled, before clipping
+    log_prob: Tensor
+    value: Tensor  # on the critic's scale, like the target
+    advantage: Tensor
+    target: Tensor
+
+
+def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of one minibatch, and figures to log under their TensorBoard tags."""
+    log_prob, entropy = agent.judge(batch.obs, batch.action)
+    log_ratio = log_prob - batch.log_prob
+    ratio = log_ratio.exp()
+    advantage = batch.advantage
+    if args.norm_adv:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+
+    policy_loss = -ppo_objective(args, ratio, advantage[:, None]).sum(-1).mean()
+    value = agent.value(batch.obs)
+    critic_loss = value_loss(value, batch.value, batch.target, args.clip_value_loss)
+    loss = policy_loss + args.c_1 * critic_loss - args.c_2 * entropy
+    change = ratio.detach() - 1
+    return loss, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": critic_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": (change - log_ratio.detach()).sum(-1),
+        "losses/clipfrac": change.abs() > args.clip_coef,
+        "others/ratio_deviation": change.abs(),
+    }
+
+
+def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Tensor:
+    """The generalised advantage estimate of each sample (arXiv 1506.02438)."""
+    values, next_values = (to_numpy(v).reshape(-1, args.num_envs) for v in (value, next_value))
+    terminal = rollout.terminated if args.bootstrap_truncation else rollout.ended
+    advantages = rollout.rewards + args.gamma * np.where(terminal, 0, next_values) - values
+    decay = args.gamma * args.gae_lambda * ~rollout.ended
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return torch.from_numpy(advantages.ravel()).to(value)
+
+
+# --- Options: plain PPO passes through these unchanged --------------------------------------------
+
+
+class ValueScale(nn.Module):
+    """--value_norm: turns returns into the critic's targets, and its outputs back into returns."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind, self.moments = kind, Moments(1)
+
+    def shift_and_size(self) -> tuple[Tensor, Tensor]:
+        mean, std = self.moments.mean.float(), self.moments.var.sqrt().clamp(min=0.01).float()
+        return mean if self.kind == "popart" else torch.zeros_like(mean), std
+
+    def scale(self, returns: Tensor) -> Tensor:
+        if self.kind == "value_rescale":  # arXiv 1805.11593
+            return returns / ((returns.abs() + 1).sqrt() + 1) + 0.01 * returns
+        if self.kind == "symlog":
+            return returns.sign() * returns.abs().log1p()
+        shift, size = self.shift_and_size()
+        return (returns - shift) / size
+
+    def unscale(self, outputs: Tensor) -> Tensor:
+        if self.kind == "value_rescale":
+            # u = sqrt(|G| + 1) - 1 solves 0.01 u^2 + 1.02 u = |output|. This form cancels nothing.
+            u = 2 * outputs.abs() / (1.02 + (1.02**2 + 0.04 * outputs.abs()).sqrt())
+            return outputs.sign() * u * (u + 2)
+        if self.kind == "symlog":
+            return outputs.sign() * outputs.abs().expm1()
+        shift, size = self.shift_and_size()
+        return outputs * size + shift
+
+    def follow(self, returns: Tensor, critic: nn.Sequential) -> None:
+        """Move the moments toward one rollout's returns."""
+        if self.kind == "baseline":
+            self.moments.merge(returns)
+        elif self.kind == "popart":  # arXiv 1602.07714
+            old_shift, old_size = self.shift_and_size()
+            self.moments.count.clamp_(
+                max=9 * len(returns)
+            )  # so each rollout weighs a tenth or more
+            self.moments.merge(returns)
+            shift, size = self.shift_and_size()
+            weight, bias = critic[-1].parameters()
+            weight.mul_(old_size / size)
+            bias.copy_((old_size * bias + old_shift - shift) / size)
+
+
+class ActionLayout:
+    """Where the Box and the discrete part of an action space sit among the actor's outputs."""
+
+    def __init__(self, space: gym.Space) -> None:
+        parts = split_space(space)
+        boxes = [key for key in parts if is_continuous(parts[key])]
+        discrete = [key for key in parts if isinstance(parts[key], DISCRETE_SPACES)]
+        if max(len(boxes), len(discrete)) != 1 or len(boxes + discrete) != len(parts):
+            raise RunError(
+                f"--env_id has the action space {space}, and PPO needs a Box, a Discrete, "
+                "a MultiDiscrete, or a Tuple or Dict of one Box and one of the other two"
+            )
+        self.heads: list[dict[str, Any]] = []  # as in the policy file
+        self.bounds, self.choices = np.zeros((2, 0), np.float32), list[int]()
+        for key in boxes:
+            low, high = parts[key].low, parts[key].high
+            self.heads.append({"kind": "clip", "key": key, "low": low, "high": high})
+            self.bounds = np.array([low.ravel(), high.ravel()], np.float32)
+        for key in discrete:
+            self.choices, start = count_options(parts[key]), np.array(parts[key].start)
+            self.heads.append({"kind": "argmax", "key": key, "sizes": self.choices, "start": start})
+        self.continuous = self.bounds.shape[1]
+        self.size = self.continuous + sum(self.choices)
+
+
+DISCRETE_SPACES = gym.spaces.Discrete, gym.spaces.MultiDiscrete
+
+
+def split_space(space: gym.Space) -> dict[Any, Any]:
+    if isinstance(space, gym.spaces.Tuple):
+        return dict(enumerate(space))
+    return space.spaces if isinstance(space, gym.spaces.Dict) else {None: space}
+
+
+def count_options(space: Any) -> list[int]:
+    return np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
+
+
+class VariationShaper:
+    """--postprocessor variation_dim: scales each reward by how rough its episode has been so far.
+
+    With P(l) the mean of |x_t - x_(t-l)|^p, the dimension is 2 - log2(P(2) / P(1)) / p.
+    """
+
+    def __init__(self, args: Args, obs_size: int) -> None:
+        self.args = args
+        self.lengths = np.zeros(args.num_envs, int)
+        self.latest = np.zeros((2, args.num_envs, obs_size))  # the states 1 and 2 steps ago
+        self.sums = np.zeros((2, args.num_envs))  # of the distances to them
+
+    def shape(self, rollout: "Rollout") -> tuple[np.ndarray, float]:
+        """The shaped rewards, and the mean dimension."""
+        order, dimensions = self.args.variation_order, np.empty_like(rollout.rewards)
+        for t, states in enumerate(rollout.next_obs):
+            self.lengths += 1
+            pairs = self.lengths - self.args.transient_steps - np.array([[1], [2]])
+            self.sums += (np.abs(states - self.latest) ** order).mean(-1) * (pairs > 0)
+            near, far = np.maximum(self.sums / np.maximum(pairs, 1), 1e-150)
+            dimension = np.where(near > 1e-150, 2 - np.log2(far / near) / order, 1)
+            dimensions[t] = np.where(pairs[1] > 0, dimension.clip(1, 2), 2)
+            self.latest = np.array([states, self.latest[0]])
+            self.lengths[rollout.ended[t]] = self.sums[:, rollout.ended[t]] = 0
+        return rollout.rewards / dimensions ** np.sign(rollout.rewards), dimensions.mean()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"lengths": self.lengths, "latest": self.latest, "sums": self.sums}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        vars(self).update({name: tensor.numpy() for name, tensor in state.items()})
+
+
+# --- Collecting experience ------------------------------------------------------------------------
+
+
+class Policy:
+    """The agent's actor as it is now, on the CPU: what workers and evaluations play."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.network = Network(agent.obs_moments, agent.actor)
+        self.log_std = to_numpy(agent.log_std)
+        self.args, self.layout = agent.args, agent.layout
+        self.noise_scale = np.ones(self.layout.size, np.float32)
+        self.noise_scale[: self.layout.continuous] = np.exp(self.log_std)
+
+    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        outputs = self.network(obs)
+        if self.args.tanh_mean:
+            mean = outputs[:, : self.layout.continuous]
+            mean[:] = stretch(np.tanh(mean), *self.layout.bounds)
+        if noise is None and self.args.stochastic_eval:
+            noise = self.draw_noise(len(obs))
+        return outputs if noise is None else outputs + self.noise_scale * noise
+
+    def draw_noise(self, *shape: int) -> np.ndarray:
+        """The largest logit, after Gumbel noise is added, is a sample from the softmax."""
+        gaussian = torch.randn(*shape, self.layout.continuous)
+        gumbel = -torch.empty(*shape, sum(self.layout.choices)).exponential_().log()
+        return torch.cat([gaussian, gumbel], -1).numpy()
+
+    def describe(self) -> dict[str, Any]:
+        """This policy's part of the policy file."""
+        box = {"kind": "squash" if self.args.tanh_mean else "clip", "log_std": self.log_std}
+        heads = [head | box if head["kind"] == "clip" else head for head in self.layout.heads]
+        return {"networks": [self.network.describe()], "heads": heads}
+
+
+def to_env_action(space: Any, action: np.ndarray) -> Any:
+    if isinstance(space, gym.spaces.Box):
+        action = action[: space.low.size]
+        return action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
+    if isinstance(space, DISCRETE_SPACES):
+        ends = np.cumsum([0, *count_options(space)])
+        picks = [action[-ends[-1] :][start:end].argmax() for start, end in pairwise(ends)]
+        return space.start + np.array(picks, space.dtype).reshape(space.shape)
+    parts = {key: to_env_action(part, action) for key, part in split_space(space).items()}
+    return parts if isinstance(space, gym.spaces.Dict) else tuple(parts.values())
+
+
+class Rollout(NamedTuple):
+    """What the envs played, as arrays [steps, envs, ...]."""
+
+    obs: np.ndarray
+    noise: np.ndarray
+    actions: np.ndarray
+    next_obs: np.ndarray  # where an episode ends, its last observation
+    rewards: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray  # terminated, or cut by a time limit
+
+
+class Player:
+    """Some of the envs. Each worker holds one, and plays a whole rollout between two messages."""
+
+    def __init__(self, args: Args, indices: Iterable[int]) -> None:
+        self.envs = [TrainingEnv(args, index) for index in indices]
+
+    def play(self, policy: Policy, noise: np.ndarray) -> tuple[Rollout, list["Episode"]]:
+        shape = noise.shape[:2]
+        obs, next_obs = np.empty((2, *shape, self.envs[0].obs_size), np.float32)
+        actions, rewards = np.empty_like(noise), np.empty(shape)
+        terminated, ended = np.empty((2, *shape), bool)
+        episodes = []
+        for t in range(len(noise)):
+            obs[t] = [env.obs for env in self.envs]
+            actions[t] = policy(obs[t], noise[t])
+            for i, env in enumerate(self.envs):
+                outcome = env.step(actions[t, i])
+                next_obs[t, i], rewards[t, i], terminated[t, i], ended[t, i] = outcome
+                if ended[t, i]:
+                    episodes.append(env.next_episode())
+        return Rollout(obs, noise, actions, next_obs, rewards, terminated, ended), episodes
+
+    def save(self) -> list[dict[str, Any]]:
+        return [env.state_dict() for env in self.envs]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        for env in self.envs:
+            env.load_state_dict(states[env.index])
+
+
+class Collector:
+    """All the envs, shared out among the workers."""
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.agent = args, agent
+        self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
+        self.shaper = VariationShaper(args, len(agent.obs_moments.mean))
+        self.figures: dict[str, float] = {}
+        num_workers = count_workers(args.num_workers, args.num_envs)
+        self.shares = np.array_split(np.arange(args.num_envs), max(num_workers, 1))
+        players = [partial(Player, args, share.tolist()) for share in self.shares]
+        self.workers = Workers(players, in_process=num_workers == 0)
+
+    def collect(self) -> tuple[Rollout, list["Episode"]]:
+        # The noise is drawn here, so the result does not depend on who plays which env.
+        policy = Policy(self.agent)
+        noise = policy.draw_noise(self.args.num_steps, self.args.num_envs)
+        jobs = [(policy, noise[:, share]) for share in self.shares]
+        parts, episodes = zip(*self.workers.map("play", jobs), strict=True)
+        rollout = Rollout(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
+        if self.args.postprocessor == "variation_dim":
+            rewards, self.figures["charts/dimension"] = self.shaper.shape(rollout)
+            rollout = rollout._replace(rewards=rewards)
+        if self.args.norm_reward:
+            rollout = rollout._replace(rewards=self.scale_rewards(rollout))
+        return rollout, sorted(episode for share in episodes for episode in share)
+
+    def scale_rewards(self, rollout: Rollout) -> np.ndarray:
+        returns = np.empty_like(rollout.rewards)
+        for t in range(len(returns)):
+            returns[t] = self.args.gamma * self.returns + rollout.rewards[t]
+            self.returns = returns[t] * ~rollout.ended[t]
+        self.agent.return_moments.merge(returns)
+        return (rollout.rewards / self.agent.return_moments.std.item()).clip(-10, 10)
+
+    def state_dict(self) -> dict[str, Any]:
+        shares = self.workers.map("save", [()] * len(self.shares))
+        return {"envs": [state for share in shares for state in share], "returns": self.returns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        list(self.workers.map("restore", [(state["envs"],)] * len(self.shares)))
+        self.returns = state["returns"].numpy()
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+# --- The update -----------------------------------------------------------------------------------
+
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": partial(torch.optim.Adam, fused=True),
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "rmsprop": torch.optim.RMSprop,
+}
+
+
+class Learner:
+    """Improves the agent on one rollout at a time."""
+
+    def __init__(self, args: Args, agent: Agent, device: torch.device) -> None:
+        self.args, self.agent, self.device = args, agent, device
+        graphs = args.cuda_graphs and device.type == "cuda"
+        own_rate = [] if args.value_lr is None else list(agent.critic.parameters())
+        others = [parameter for parameter in agent.parameters() if parameter not in set(own_rate)]
+        self.weights = [flatten_parameters(group) for group in (others, own_rate) if group]
+        groups = [{"params": weights, "lr": rate_tensor(device)} for weights in self.weights]
+        make = OPTIMIZERS[args.optimizer]
+        self.optimizer = make(groups, eps=1e-5, weight_decay=args.weight_decay, capturable=graphs)
+        self.step = CudaGraph(self.gradient_step) if graphs else self.gradient_step
+
+    @torch.no_grad()
+    def prepare(self, rollout: Rollout, earlier: Batch | None = None) -> Batch:
+        """Ask the networks about the whole rollout at once. After `earlier`, only the critic."""
+        agent, tensor = self.agent, partial(torch.as_tensor, device=self.device)
+        obs, noise, action, next_obs = (tensor(array).flatten(0, 1) for array in rollout[:4])
+        obs, next_obs = agent.obs_moments(obs), agent.obs_moments(next_obs)
+        scale, value = agent.value_scale, agent.value(obs)
+        unscaled = scale.unscale(value)
+        advantage = gae(self.args, rollout, unscaled, scale.unscale(agent.value(next_obs)))
+        returns = advantage + unscaled
+        if earlier is not None:
+            return earlier._replace(value=value, advantage=advantage, target=scale.scale(returns))
+
+        mean, log_std, logits = agent.distribution(obs)
+        noise_scale = nn.functional.pad(log_std, (0, sum(agent.layout.choices))).exp()
+        check_same_policy(action, torch.cat([mean, *logits], -1) + noise_scale * noise)
+        log_prob, _ = agent.judge(obs, action)
+        scale.follow(returns, agent.critic)
+        value = scale.scale(unscaled) if scale.kind == "popart" else value  # its last layer moved
+        return Batch(obs, action, log_prob, value, advantage, scale.scale(returns))
+
+    def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
+        loss, figures = compute_loss(self.args, self.agent, Batch(*minibatch))
+        self.optimizer.zero_grad(set_to_none=False)
+        loss.backward()
+        norm = clip_gradient(self.weights, self.args.max_grad_norm)
+        self.optimizer.step()
+        return {tag: x.detach() for tag, x in figures.items()} | {"losses/grad_norm": norm}
+
+    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
+        args = self.args
+        factor = interpolate(args.lr_schedule or ((1, 0) if args.anneal_lr else (1,)), progress)
+        rates = args.learning_rate, args.value_lr or 0
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"].fill_(rate * factor)
+        batch = self.prepare(rollout)
+        history = []
+        for epoch in range(args.update_epochs):
+            if args.recompute_adv and epoch > 0:
+                batch = self.prepare(rollout, batch)
+            for rows in minibatch_rows(args, self.device):
+                history.append(self.step(*(column.index_select(0, rows) for column in batch)))
+            # A CUDA graph holds one gradient step, so the host is free to stop between two.
+            if (
+                args.target_kl is not None
+                and history[-1]["losses/approx_kl"].mean() > args.target_kl
+            ):
+                break
+        value = self.agent.value_scale.unscale(batch.value)
+        explained = 1 - batch.advantage.var() / (batch.advantage + value).var().clamp(min=1e-12)
+        return summarise(history) | {
+            "charts/learning_rate": args.learning_rate * factor,
+            "others/explained_variance": explained.item(),
+            "others/epochs": epoch + 1,
+            "others/mean_advantage": batch.advantage.mean().item(),
+            "others/max_advantage": batch.advantage.max().item(),
+            "others/mean_value": value.mean().item(),
+            "others/max_value": value.max().item(),
+        }
+
+
+def minibatch_rows(args: Args, device: torch.device) -> Tensor:
+    """A shuffled epoch [minibatches, rows]. All are one size: the few rows left over sit it out."""
+    size = args.batch_size // args.num_mini_batches
+    order = torch.randperm(args.batch_size)[: args.num_mini_batches * size]
+    return order.view(args.num_mini_batches, size).to(device)
+
+
+def check_same_policy(played: Tensor, expected: Tensor) -> None:
+    if (played - expected).abs().max() > 1e-3 * (1 + played.abs().max()):
+        raise RunError(
+            "the policy that played is not the one that learns: keep Policy.__call__ in step with "
+            "Agent.distribution, and leave dropout and batch statistics out of the actor"
+        )
+
+
+# --- Training -------------------------------------------------------------------------------------
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train to the end of the budget, and return what result.json holds."""
+    device = set_up_torch(args)
+    with closing(Env(args)) as env:
+        check_settings(args, env)
+        agent = Agent(args, env).to(device)
+    load_initial_weights(args, agent)
+
+    with Run(args, device) as run:
+        if run.result:
+            return run.result
+        collector = run.enter_context(closing(Collector(args, agent)))
+        learner = Learner(args, agent, device)
+        parts = {"optimizer": learner.optimizer, "collector": collector, "shaper": collector.shaper}
+        run.start(Policy, agent=agent, **parts)
+
+        while run.has_room_for(args.batch_size):
+            progress = run.steps / args.total_time_steps
+            if args.action_std:
+                agent.log_std.fill_(math.log(interpolate(args.action_std, progress)))
+            rollout, episodes = collector.collect()
+            warm_up = run.steps == 0  # the first rollout only starts the normalisers
+            figures = {} if warm_up else learner.update(rollout, progress)
+            if args.norm_obs:  # last, because the update must see what the actor saw
+                agent.obs_moments.merge(rollout.obs)
+            run.advance(args.batch_size, episodes, figures | collector.figures, warm_up)
+        return run.finish()
+
+
+def check_settings(args: Args, env: "Env") -> None:
+    layout = ActionLayout(env.action_space)
+    if (args.tanh_mean or args.action_std) and not layout.continuous:
+        raise RunError(
+            f"--tanh_mean and --action_std need a Box of actions, not {env.action_space}"
+        )
+    if args.tanh_mean and not np.isfinite(layout.bounds).all():
+        raise RunError(f"--tanh_mean needs finite bounds, and the actions are {env.action_space}")
+    if args.action_std and args.init_log_std:
+        raise RunError("--action_std replaces the learned deviation: leave out --init_log_std")
+    check_lr_schedule(args.lr_schedule)
+    check_sizes(args, env)
+
+
+def check_sizes(args: Args, env: "Env") -> None:
+    weights = count_weights(env, args.hidden_sizes) + count_weights(env, args.critic_sizes)
+    check_memory(16 * weights, "--hidden_sizes or --critic_sizes")
+    check_memory(100_000 * args.num_envs, "--num_envs")
+    width = 6 * env.obs_size + 2 * sum(args.hidden_sizes + args.critic_sizes)
+    check_memory(4 * width * args.batch_size, "--num_envs or --num_steps")
+    if args.batch_size < 2 * args.num_mini_batches:
+        raise RunError(
+            f"--num_mini_batches {args.num_mini_batches} leaves under 2 of the batch's "
+            f"{args.batch_size} samples in each: lower it, or raise --num_steps"
+        )
+    if args.total_time_steps < 2 * args.batch_size:
+        raise RunError(
+            f"--total_time_steps must be at least {2 * args.batch_size}: one batch (--num_envs "
+            "times --num_steps) to start the normalisers, and one to learn from"
+        )
+
+
+# --- Plumbing: the same in every script, and nothing about the method. You may stop reading. ------
+
+FORMAT = 1  # of config.json and of every .pt file
+LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+class RunError(Exception):
+    """A mistake or a failure that one line explains."""
+
+
+def say(message: str) -> None:
+    tqdm.write(message)
+    sys.stdout.flush()
+
+
+class Moments(nn.Module):
+    """A running mean and deviation. Calling it standardises and clips."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, size: int, clip: float = math.inf) -> None:
+        super().__init__()
+        self.clip = clip
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
+
+    def merge(self, samples: np.ndarray | Tensor) -> None:
+        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        mean = rows.mean(0)
+        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
+
+    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
+        self.mean += share * shift
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+
+
+class Network:
+    """A normaliser and a module, copied to NumPy, where a few rows cost far less than in torch."""
+
+    def __init__(self, moments: Moments, module: nn.Module) -> None:
+        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
+        self.clip = float(moments.clip)
+        self.layers = describe_layers(module)
+        known = all(layer["kind"] != "unknown" for layer in self.layers)
+        self.module = None if known else copy.deepcopy(module).cpu()
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        # Rows go through one by one: a product of many rounds differently for each row count.
+        x = ((obs - self.mean) / self.std).clip(-self.clip, self.clip)[:, None]
+        if self.module is not None:
+            with torch.no_grad():
+                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
+        for layer in self.layers:
+            if layer["kind"] == "linear":
+                x = x @ layer["weight"].T + layer["bias"]
+            else:
+                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
+        return x[:, 0]
+
+    def describe(self) -> dict[str, Any] | None:
+        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
+        return description if self.module is None else None
+
+
+def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
+    """Only exact types are known: a subclass or a hook may compute anything."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return [{"kind": "unknown"}]
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in describe_layers(child)]
+    if type(module) is nn.Linear and module.bias is not None:
+        return [
+            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
+        ]
+    for name, activation in ACTIVATIONS.items():
+        if type(module) is activation and getattr(module, "alpha", 1) == 1:
+            return [{"kind": name}]
+    return [{"kind": "unknown"}]
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    flat.grad = torch.zeros_like(flat)
+    sizes = [parameter.numel() for parameter in parameters]
+    for parameter, data, grad in zip(
+        parameters, flat.split(sizes), flat.grad.split(sizes), strict=True
+    ):
+        parameter.data, parameter.grad = data.view_as(parameter), grad.view_as(parameter)
+    return flat
+
+
+def rate_tensor(device: torch.device) -> Tensor:
+    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
+    return torch.zeros((), device=device)
+
+
+def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
+    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
+    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
+    for vector in vectors:
+        vector.grad /= (norm / longest).clamp(min=1)
+    return norm
+
+
+def interpolate(schedule: Sequence[float], progress: float) -> float:
+    """A schedule's values are spread evenly over the run, and joined by straight lines."""
+    return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
+
+
+def check_lr_schedule(schedule: Sequence[float]) -> None:
+    if schedule and max(schedule) <= 0.01:
+        raise RunError("--lr_schedule holds factors on the learning rate, such as 1 0.1, not rates")
+
+
+def stretch(unit: Any, low: Any, high: Any) -> Any:
+    """From between -1 and 1 to between the bounds."""
+    return low + (unit + 1) / 2 * (high - low)
+
+
+def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
+    summary = {}
+    for tag in history[0]:
+        values = torch.stack([figures[tag] for figures in history]).float()
+        reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
+        summary[tag] = reduce().item()
+    return summary
+
+
+class CudaGraph:
+    """Calls a function three times, records its kernels on the fourth, and then replays them."""
+
+    def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
+        self.function, self.calls = function, 0
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self, *inputs: Tensor) -> dict[str, Tensor]:
+        self.calls += 1
+        if self.calls <= 3:  # lets the optimiser and cuBLAS allocate, on the recording's stream
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                outputs = self.function(*inputs)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return outputs
+        if self.calls == 4:
+            self.inputs = [tensor.clone() for tensor in inputs]
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self.outputs = self.function(*self.inputs)
+        for recorded, tensor in zip(self.inputs, inputs, strict=True):
+            recorded.copy_(tensor)
+        self.graph.replay()
+        return {tag: tensor.clone() for tag, tensor in self.outputs.items()}
+
+
+# Envs
+
+
+def make_env(args: Args) -> gym.Env:
+    mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # an installed command does not look here by itself
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")
+            return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs)
+    except Exception as error:
+        name = args.env_id.rpartition(":")[2]
+        nearest = difflib.get_close_matches(name, gym.registry.keys() - {name}, n=1)
+        if isinstance(error, gym.error.UnregisteredEnv) and nearest:
+            raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
+        cause = f"{type(error).__name__}: {error}"
+        if type(error) is ImportError and nearest:  # a version that Gymnasium has retired
+            cause += f" The nearest other id is {nearest[0]}."
+        kwargs = f" with --env_kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
+        raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
+
+
+def is_continuous(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
+
+
+class Env:
+    """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
+
+    def __init__(self, args: Args) -> None:
+        self.env = make_env(args)
+        self.obs_space: Any = self.env.observation_space
+        self.action_space: Any = self.env.action_space
+        if not self.obs_space.is_np_flattenable:
+            raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
+        self.obs_size = gym.spaces.flatdim(self.obs_space)
+
+    def reset(self, seed: int) -> None:
+        self.length, self.score = 0, 0.0
+        obs, self.info = self.env.reset(seed=seed)
+        self.observe(obs, 0.0)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        """The next observation, the reward, and whether the episode terminated, and ended."""
+        env_action = to_env_action(self.action_space, action)
+        obs, reward, terminated, truncated, self.info = self.env.step(env_action)
+        self.length += 1
+        self.observe(obs, reward := float(reward))
+        return self.obs, reward, bool(terminated), bool(terminated or truncated)
+
+    def observe(self, obs: Any, reward: float) -> None:
+        if not isinstance(self.obs_space, gym.spaces.Box):
+            obs = gym.spaces.flatten(self.obs_space, obs)
+        self.obs = np.array(obs, np.float32).ravel()  # a copy: the env may reuse its array
+        self.score += reward
+        if not (math.isfinite(reward) and np.isfinite(self.obs).all()):
+            cause = "observation" if math.isfinite(reward) else "reward"
+            raise RunError(f"the env gave a NaN or infinite {cause} at episode step {self.length}")
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class Episode(NamedTuple):
+    step: int  # of the whole run, when the episode ended
+    score: float
+    length: int
+
+
+class TrainingEnv(Env):
+    """An env that is saved as its episode's seed and actions, and restored by replaying them."""
+
+    def __init__(self, args: Args, index: int) -> None:
+        super().__init__(args)
+        self.args, self.index = args, index
+        self.episodes = self.past_steps = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self.actions: list[np.ndarray] = []
+        self.reset(derive_seed(self.args.seed, self.index, self.episodes))
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        if self.length < LONGEST_EPISODE:
+            self.actions.append(action.copy())
+        return super().step(action)
+
+    def next_episode(self) -> Episode:
+        """Start a new episode, and report the one that ended."""
+        self.episodes += 1
+        self.past_steps += self.length
+        step = (self.past_steps - 1) * self.args.num_envs + self.index + 1
+        episode = Episode(step, self.score, self.length)
+        self.restart()
+        return episode
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"episodes": self.episodes, "past_steps": self.past_steps, "length": self.length}
+        return counts | {"actions": np.array(self.actions), "obs": self.obs}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Replay the saved episode, and tell whether it goes on."""
+        self.episodes, self.past_steps = state["episodes"], state["past_steps"]
+        self.restart()
+        for action in state["actions"].numpy():
+            if self.step(action)[-1]:
+                break
+        if self.length == state["length"] and np.array_equal(self.obs, state["obs"].numpy()):
+            return True
+        cause = "is too long to replay" if state["length"] > LONGEST_EPISODE else "does not repeat"
+        say(f"The episode of env {self.index} {cause}, so a new one starts: resuming is not exact.")
+        self.length = state["length"]
+        self.next_episode()
+        return False
+
+
+def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[list[float], ...]:
+    """Each episode's return, and its success where the env reports it. Episode i has seed i."""
+    scores, successes = [], []
+    with closing(Env(args)) as env:
+        for seed in range(args.eval_episodes):
+            env.reset(seed)
+            ended = False
+            while not ended and env.length < LONGEST_EPISODE:
+                *_, ended = env.step(policy(env.obs[None])[0])
+            scores.append(env.score)
+            if (success := env.info.get("is_success", env.info.get("success"))) is not None:
+                successes.append(float(success))
+    return scores, successes
+
+
+# Worker processes
+
+
+class Workers:
+    """Processes that each build one object and call its methods on request."""
+
+    def __init__(self, builders: Sequence[Callable[[], Any]], in_process: bool) -> None:
+        self.local = builders[0]() if in_process else None
+        self.processes: dict[Any, multiprocessing.Process] = {}
+        for build in [] if in_process else builders:
+            ours, theirs = multiprocessing.Pipe()
+            self.processes[ours] = multiprocessing.Process(target=serve, args=(theirs, build))
+            self.processes[ours].start()
+            theirs.close()  # so that a worker's death reads as the end of its pipe
+
+    def map(self, method: str, jobs: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """Results in order. Worker i starts with job i, and takes the next one when it is free."""
+        if not self.processes:
+            yield from (getattr(self.local, method)(*job) for job in jobs)
+            return
+        free, waiting = list(self.processes), list(enumerate(jobs))
+        busy, results = dict[Any, int](), dict[int, Any]()
+        for wanted in range(len(jobs)):
+            while wanted not in results:
+                try:
+                    while free and waiting:
+                        pipe, (index, job) = free.pop(0), waiting.pop(0)
+                        pipe.send_bytes(pickle.dumps((method, job), protocol=5))
+                        busy[pipe] = index
+                    pipe = multiprocessing.connection.wait(list(busy))[0]
+                    results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
+                    free.append(pipe)
+                except (EOFError, OSError) as error:
+                    self.processes[pipe].join(timeout=5)
+                    code = self.processes[pipe].exitcode
+                    raise RunError(f"a worker process died with exit code {code}") from error
+            if isinstance(results[wanted], RunError):
+                raise results[wanted]
+            yield results.pop(wanted)
+
+    def close(self) -> None:
+        for pipe, process in self.processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def serve(pipe: Any, build: Callable[[], Any]) -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)  # the parent needs its workers while it saves
+    torch.set_num_threads(1)
+    np.random.seed()  # forked envs that use NumPy's global stream must not all draw the same
+    worker = None
+    while True:
+        method, job = pickle.loads(pipe.recv_bytes())
+        try:
+            worker = worker or build()
+            result = getattr(worker, method)(*job)
+        except RunError as error:
+            result = error
+        pipe.send_bytes(pickle.dumps(result, protocol=5))
+
+
+def count_workers(requested: int | None, most: int) -> int:
+    if requested is not None:
+        return min(requested, most)
+    useful = min(count_cores(), most)
+    return useful if useful > 1 else 0
+
+
+# The machine
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def derive_seed(seed: int, *stream: int) -> int:
+    """The seed of one stream of a run. Its top bit is set, so it is no evaluation's seed."""
+    return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1)[0]) | 2**31
+
+
+def set_up_torch(args: Args) -> torch.device:
+    torch.manual_seed(derive_seed(args.seed))
+    torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def count_weights(env: Env, sizes: Sequence[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
+
+
+def check_memory(needed: int, flags: str) -> None:
+    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > memory:
+        raise RunError(
+            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
+            f"{memory / 1e9:,.1f} GB: lower {flags}"
+        )
+
+
+# Files
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    temporary = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError
+        raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    def portable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: portable(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [portable(item) for item in value]
+        return torch.as_tensor(value).cpu() if isinstance(value, np.ndarray | Tensor) else value
+
+    with replacing(path) as file:
+        torch.save(portable({"format": FORMAT, "algorithm": ALGORITHM} | content), file)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """What a run stored in a .pt file or in config.json."""
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        newer = content["format"] > FORMAT
+    except Exception as error:
+        cause = "is cut off, damaged or not a run's file" if path.exists() else "does not exist"
+        raise RunError(f"{path} {cause}") from error
+    if newer:
+        raise RunError(f"{path} has format {content['format']}: it needs a newer script")
+    return content
+
+
+def restore(part: Any, state: Any, source: Path) -> None:
+    if isinstance(part, torch.optim.Optimizer):  # its settings belong to this device
+        state["param_groups"] = part.state_dict()["param_groups"]
+    try:
+        part.load_state_dict(state)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise RunError(f"{source} does not fit this script, env and sizes: {cause}") from error
+
+
+def load_initial_weights(args: Args, agent: nn.Module) -> None:
+    if source := find_initial_file(args):
+        restore(agent, load(source).get("agent", {}), source)
+
+
+def find_initial_file(args: Args) -> Path | None:
+    if not args.init_from or (args.resume and (run_folder(args) / "checkpoint.pt").exists()):
+        return None
+    path = Path(args.init_from).expanduser()
+    for file in path / "policy.pt", path / "checkpoint.pt", path:
+        if file.is_file():
+            return file
+    raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
+
+
+# The run folder
+
+SCRIPT = Path(__file__).read_text(encoding="utf-8")
+RUN_FILES = "result.json checkpoint.pt policy.pt best_policy.pt policies/step_*.pt".split()
+RUN_FILES += ["events.out.tfevents.*", "script-????????.py"]
+# Every other flag is a learning setting: it names the folder, and cannot change on --resume.
+BOOKKEEPING = "exp_name run_dir resume overwrite checkpoint_secs track keep_policies".split()
+BOOKKEEPING += "eval_every eval_episodes cuda cuda_graphs torch_deterministic".split()
+BOOKKEEPING += ["torch_threads", "num_workers"]
+
+
+def learning_settings(args: Args) -> dict[str, Any]:
+    settings = json.loads(json.dumps(asdict(args)))  # as config.json holds them
+    return {name: value for name, value in settings.items() if name not in BOOKKEEPING}
+
+
+def digest(*things: Any) -> str:
+    return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def experiment_hash(args: Args) -> str:
+    return digest(SCRIPT, learning_settings(args) | {"seed": None})
+
+
+def run_folder(args: Args) -> Path:
+    def safe(text: str) -> str:
+        return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
+
+    if args.run_dir:
+        return Path(args.run_dir).expanduser()
+    defaults = learning_settings(Args(env_id=args.env_id, seed=args.seed))
+    name = args.exp_name
+    for key, value in learning_settings(args).items():
+        if value != defaults[key]:
+            name += f",{key}={safe(str(value).replace(', ', '_'))}"
+    experiment = f"{safe(name)}-{experiment_hash(args)}"
+    return Path("runs", safe(args.env_id), experiment, f"seed_{args.seed}")
+
+
+def lock_folder(folder: Path) -> sqlite3.Connection:
+    """SQLite's lock is the portable one in the standard library. It ends with the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = sqlite3.connect(folder / ".lock", timeout=0)
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except (OSError, sqlite3.Error) as error:
+        cause = "another process is training there" if "is locked" in str(error) else error
+        raise RunError(f"cannot use {folder}: {cause}; choose another --run_dir") from error
+    return lock
+
+
+def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
+    """Refuse to harm what the folder holds. Return its run's result, if that is final."""
+    if not (folder / "config.json").exists():
+        if others := [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
+            raise RunError(f"{others[0]} is not from one of our runs: choose another --run_dir")
+        return None
+    config = load(folder / "config.json")
+    if args.resume == args.overwrite:
+        raise RunError(
+            f"{folder} already holds a run: add one of --resume (to continue it), --overwrite "
+            "(to replace it) or another --exp_name or --run_dir"
+        )
+    if args.overwrite:
+        return None
+    if config["algorithm"] != ALGORITHM:
+        raise RunError(f"--resume: {folder} holds a run of {config['algorithm']}")
+    before = learning_settings(Args(env_id=args.env_id)) | config["args"]
+    longer = args.total_time_steps > before["total_time_steps"]
+    for name, value in learning_settings(args).items():
+        if value != before[name] and not (name == "total_time_steps" and longer):
+            raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
+    if config["script"] != f"script-{digest(SCRIPT)}.py":
+        say(f"Warning: the script has changed since this run's {folder / config['script']}")
+    if not (folder / "result.json").exists():
+        return None
+    if longer and not (folder / "checkpoint.pt").exists():
+        raise RunError(
+            f"{folder} has no checkpoint to train further: start from it with --init_from"
+        )
+    return None if longer else json.loads((folder / "result.json").read_bytes())
+
+
+def write_config(args: Args, folder: Path, device: torch.device) -> None:
+    commit = None
+    if shutil.which("git"):
+        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
+        commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or None
+    versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
+    script = f"script-{digest(SCRIPT)}.py"
+    config = {
+        "format": FORMAT,
+        "algorithm": ALGORITHM,
+        "hash": experiment_hash(args),
+        "script": script,
+        "args": asdict(args),
+        "versions": versions | {"python": sys.version.split()[0]},
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "git_commit": commit,
+    }
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    write_text(folder / script, SCRIPT)
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    seconds: float = 0.0
+    steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
+    steady_seconds: float = 0.0
+    episodes: list[Any] = field(default_factory=list)  # [step, return] over the last tenth
+    evaluations: list[Any] = field(default_factory=list)  # [step, mean, deviation]
+    event_sizes: dict[str, int] = field(default_factory=dict)
+
+
+class Run(ExitStack):
+    """A run's folder, curves, evaluations and checkpoints."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device, self.folder = args, device, run_folder(args)
+        self.progress, self.stop_signal, self.stop_time = Progress(), 0, math.inf
+        self.clock = self.saved_at = time.perf_counter()
+        self.save_every = args.checkpoint_secs or math.inf
+        self.wandb = import_extra("wandb", "--track") if args.track else None
+        self.has_policy_file = True
+
+    def __enter__(self) -> Self:
+        with ExitStack() as unless_refused:
+            unless_refused.callback(lock_folder(self.folder).close)
+            self.result = check_folder(self.args, self.folder)
+            self.push(unless_refused.pop_all())
+        if self.result:
+            self.report(self.result)
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, RunError) and hasattr(self, "bar"):
+            raise RunError(f"{error}; the run stopped after step {self.steps}") from error
+
+    @property
+    def steps(self) -> int:
+        return self.progress.steps
+
+    def start(self, make_policy: Callable[[Any], Any], **parts: Any) -> None:
+        """Open the run. Checkpoints hold `parts`: anything with state_dict and load_state_dict."""
+        args, folder = self.args, self.folder
+        self.make_policy, self.parts = make_policy, parts
+        if args.resume and (folder / "checkpoint.pt").exists():
+            self.load_checkpoint(folder / "checkpoint.pt")
+        else:
+            for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
+                file.unlink()
+        write_config(args, folder, self.device)
+        self.open_curves()
+        place = "the GPU" if self.device.type == "cuda" else "the CPU"
+        place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
+        say(f"Training on {place} from step {self.steps:,}, in {folder}")
+        pause = 0.5 if sys.stderr.isatty() else 30  # keeps log files short
+        style: dict[str, Any] = {"unit": "step", "unit_scale": True, "mininterval": pause}
+        self.bar = self.enter_context(
+            tqdm(total=args.total_time_steps, initial=self.steps, **style)
+        )
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                self.callback(signal.signal, number, signal.signal(number, self.request_stop))
+        self.lap()
+
+    def open_curves(self) -> None:
+        # Records are written directly: SummaryWriter costs several times as much for each point.
+        name = f"events.out.tfevents.{time.time_ns()}"
+        self.events = self.enter_context(closing(RecordWriter((self.folder / name).open("wb"))))
+        self.write_event(file_version="brain.Event:2")
+        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(self.args).items())
+        self.write_event(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        if self.wandb:
+            group, config = experiment_hash(self.args), asdict(self.args)
+            options = {"name": str(self.folder), "group": group, "config": config}
+            self.tracker = self.enter_context(self.wandb.init(dir=self.folder, **options))
+            self.tracker.define_metric("*", step_metric="global_step")
+
+    def write_event(self, **content: Any) -> None:
+        self.events.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
+        self.write_event(step=step, summary=Summary(value=values))
+        if self.wandb:
+            self.tracker.log(figures | {"global_step": step})
+
+    def has_room_for(self, steps: int) -> bool:
+        goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
+        if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
+            return False
+        return self.steps + steps <= self.args.total_time_steps
+
+    def advance(
+        self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
+    ) -> None:
+        """Count and log some steps. Then evaluate, save or stop, if it is time to."""
+        progress, every = self.progress, self.args.eval_every
+        for tag, value in figures.items():
+            if tag.startswith("losses/") and not math.isfinite(value):
+                raise RunError(f"{tag} is {value}: try a lower learning rate")
+        progress.steps += steps
+        self.log_episodes(episodes)
+        seconds = self.lap()
+        if not warm_up:
+            progress.steady_steps += steps
+            progress.steady_seconds += seconds
+        if figures:
+            self.log(figures | {"charts/SPS": self.speed()}, self.steps)
+        self.bar.update(self.steps - self.bar.n)
+        if every and self.steps // every > (self.steps - steps) // every:
+            self.evaluate()
+        self.events.flush()
+        self.stop_if_asked()
+        if self.clock - self.saved_at >= self.save_every:
+            self.save_checkpoint()
+
+    def log_episodes(self, episodes: Sequence[Episode]) -> None:
+        recent = self.progress.episodes
+        for step, score, length in episodes:
+            self.log({"charts/episodic_return": score, "charts/episodic_length": length}, step)
+            recent.append([step, score])
+            while recent[0][0] <= 0.9 * step:
+                del recent[0]
+        if episodes:
+            average = np.mean([score for _, score in recent[-20:]])
+            self.bar.set_postfix_str(f"return {average:,.1f}", refresh=False)
+
+    def lap(self) -> float:
+        before, self.clock = self.clock, time.perf_counter()
+        self.progress.seconds += self.clock - before
+        return self.clock - before
+
+    def speed(self) -> float:
+        return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
+
+    def evaluate(self) -> None:
+        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
+        mean, earlier = float(np.mean(scores)), self.progress.evaluations
+        self.log({"eval/episodic_return": mean}, self.steps)
+        if successes:
+            self.log({"eval/success_rate": float(np.mean(successes))}, self.steps)
+        self.save_policy("policy.pt")
+        if all(mean > best for _, best, _ in earlier):
+            self.save_policy("best_policy.pt")
+        if self.args.keep_policies:
+            self.save_policy(f"policies/step_{self.steps}.pt")
+        earlier.append([self.steps, mean, float(np.std(scores))])
+        self.lap()
+
+    def save_policy(self, name: str) -> None:
+        agent, args = self.parts["agent"], self.args
+        policy = self.make_policy(agent).describe()
+        if None not in policy["networks"]:
+            task = {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
+            origin = {"steps": self.steps, "agent": agent.state_dict()}
+            save(self.folder / name, task | policy | origin)
+        elif self.has_policy_file:
+            self.has_policy_file = False
+            say("The policy format cannot describe this actor, so no policy file is written.")
+
+    def save_checkpoint(self) -> None:
+        if not self.args.checkpoint_secs:
+            return
+        self.events.flush()
+        events = self.folder.glob("events.out.tfevents.*")
+        self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
+        state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
+        save(self.folder / "checkpoint.pt", state)
+        self.save_policy("policy.pt")
+        self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
+        self.saved_at = self.clock
+
+    def load_checkpoint(self, path: Path) -> None:
+        state = load(path)
+        for name, part in self.parts.items():
+            restore(part, state.pop(name), path)
+        self.progress = Progress(**state["progress"])
+        torch.set_rng_state(state["rng"])
+        if self.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
+        (self.folder / "result.json").unlink(missing_ok=True)
+        for file in self.folder.glob("events.out.tfevents.*"):  # later points will be logged again
+            if file.name in self.progress.event_sizes:
+                os.truncate(file, min(self.progress.event_sizes[file.name], file.stat().st_size))
+            else:
+                file.unlink()
+
+    def request_stop(self, number: int, frame: object) -> None:
+        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
+        if number == signal.SIGINT and time.perf_counter() > self.stop_time + 1:
+            raise KeyboardInterrupt
+        self.stop_signal, self.stop_time = number, time.perf_counter()
+
+    def stop_if_asked(self) -> None:
+        if self.stop_signal:
+            self.save_checkpoint()
+            self.bar.close()
+            advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
+            say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
+            if self.stop_signal == signal.SIGINT:
+                raise KeyboardInterrupt
+            sys.exit(128 + self.stop_signal)
+
+    def finish(self) -> dict[str, Any]:
+        progress = self.progress
+        if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
+            self.evaluate()
+        self.save_checkpoint()
+        self.events.flush()
+        scores = [score for step, score in progress.episodes if step > 0.9 * self.steps]
+        scores = scores or [score for _, score in progress.episodes]
+        result = {
+            "steps": self.steps,
+            "seconds": progress.seconds,
+            "sps": self.speed(),
+            "train_return": float(np.mean(scores)) if scores else None,
+            "eval_return": progress.evaluations[-1][1],
+            "eval_std": progress.evaluations[-1][2],
+        }
+        write_text(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
+        self.bar.total = self.steps
+        self.bar.close()
+        self.stop_if_asked()
+        self.report(result)
+        return result
+
+    def report(self, result: dict[str, Any]) -> None:
+        say(f"Evaluation return {result['eval_return']:,.1f} after {result['steps']:,} steps.")
+        say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
+
+
+def import_extra(module: str, needed_by: str) -> Any:
+    try:
+        return __import__(module)
+    except ImportError as error:
+        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+
+
+# The command line
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise RunError(f"{message} (see --help)")
+
+
+def build_parser() -> Parser:
+    """A flag for each field of Args. It gathers words, which `convert` turns into values."""
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = Parser(usage="%(prog)s [flags]", description=__doc__, formatter_class=layout)
+    parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is a value
+    group: Any = parser
+    defaults = asdict(Args())
+    for setting in fields(Args):
+        name, kind, default = setting.name, setting.type, defaults[setting.name]
+        if setting.metadata.get("group"):
+            group = parser.add_argument_group(setting.metadata["group"])
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        shown = "unset" if shown in (None, "") else shown
+        text = f"{setting.metadata.get('text', '')} (default: {shown})"
+        options: dict[str, Any] = {"metavar": "X", "help": text.replace("%", "%%")}
+        if kind is bool:
+            options |= {"metavar": "True|False", "nargs": "?", "const": "true"}
+            negation = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
+            group.add_argument(f"--no_{name}", dest=name, **negation)
+        elif get_origin(kind) is tuple:
+            options["nargs"] = "+"
+        elif get_origin(kind) is Literal:
+            options["metavar"] = "|".join(get_args(kind))
+        aliases = ["--total_timesteps"] if name == "total_time_steps" else []
+        group.add_argument(f"--{name}", *aliases, **options)
+    return parser
+
+
+def convert(text: Any, kind: Any, low: float, high: float) -> Any:
+    """The value that a user's words mean. A ValueError says what was expected."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if str(text).lower() == "none" else convert(text, inner[0], low, high)
+    if origin is tuple:
+        words = re.split(r"[\s,]+", " ".join(text).strip("[](), "))
+        return tuple(convert(word, inner[0], low, high) for word in words)
+    if origin is Literal or kind is bool:
+        truth = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+        choices = truth if kind is bool else {choice: choice for choice in inner}
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choices[text.lower()]
+    if origin is dict:
+        with suppress(ValueError):
+            if isinstance(value := json.loads(text), dict):
+                return value
+        raise ValueError("""a JSON object, such as '{"size": 0.5, "noisy": false}'""")
+    if kind in (int, float):
+        with suppress(ValueError):
+            if low <= (number := float(text)) <= high and kind(number) == number:
+                return kind(number)
+        raise ValueError(f"a {'whole ' * (kind is int)}number from {low:g} to {high:g}")
+    return kind(text)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    words = sys.argv[1:] if argv is None else map(str, argv)
+    words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
+    given, unknown = build_parser().parse_known_args(words)
+    settings = {setting.name: setting for setting in fields(Args)}
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].split("=")[0].lstrip("-"), settings, n=1)
+        advice = f"did you mean --{nearest[0]}?" if nearest else "see --help"
+        raise RunError(f"{unknown[0]} is not a flag: {advice}")
+    values = {}
+    for name, text in vars(given).items():
+        low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+        try:
+            values[name] = convert(text, settings[name].type, low, high)
+        except ValueError as error:
+            raise RunError(f"--{name} must be {error}, not {text!r}") from None
+    if "env_id" in values and values["env_id"] not in gym.registry:
+        by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
+        values["env_id"] = by_lower_case.get(values["env_id"].lower(), values["env_id"])
+    return Args(**values)
+
+
+def main() -> None:
+    try:
+        train(parse_args())
+    except (RunError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        sys.exit(f"error: {' '.join(str(error).split()) or 'out of memory'}")
+    except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()

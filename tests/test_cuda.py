@@ -1,0 +1,44 @@
+"""The GPU paths. Without a GPU these skip, and the summary says so."""
+
+import pytest
+import torch
+from helpers import SCRIPTS, over, ppo, read, train, train_until
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+TASK = "--env_id Pendulum-v1 --total_time_steps 512 --cuda"
+
+
+def assert_close_runs(first, second):
+    agents = [read(f"{folder}/checkpoint.pt")["agent"] for folder in (first, second)]
+    torch.testing.assert_close(*agents, atol=1e-3, rtol=1e-3)
+
+
+@over(SCRIPTS)
+def test_graphs_learn_what_the_plain_update_learns(script):
+    train(script, TASK)
+    train(script, f"{TASK} --cuda_graphs --run_dir graphs")
+    assert read("run/config.json")["device"] != "cpu"
+    assert_close_runs("run", "graphs")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--value_norm popart --recompute_adv --target_kl 0.1 --action_std 1 0.5 --tanh_mean",
+        "--env_id CartPole-v1 --optimizer rmsprop --value_lr 1e-3",
+    ],
+)
+def test_graphs_work_with_ppos_options(options):
+    train(ppo, f"{TASK} {options}")
+    train(ppo, f"{TASK} {options} --cuda_graphs --num_workers 2 --run_dir graphs")
+    assert_close_runs("run", "graphs")
+
+
+@over(SCRIPTS)
+def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
+    train(script, f"{TASK} --run_dir whole")
+    train_until(script, 256, TASK)
+    train(script, f"{TASK} --cuda_graphs --resume")
+    assert_close_runs("run", "whole")
+    assert not any(tensor.is_cuda for tensor in read("run/policy.pt")["agent"].values())
+    assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 640")["steps"] == 640

@@ -1,0 +1,111 @@
+"""What users type works, or gets one clear line and leaves nothing behind."""
+
+import os
+import sys
+from dataclasses import fields
+
+import pytest
+from helpers import ON_POLICY, SCRIPTS, flags, over, ppo, refusal
+
+
+@over(SCRIPTS)
+@pytest.mark.parametrize(
+    ("typed", "name", "value"),
+    [
+        ("--total_time_steps 1e6", "total_time_steps", 1_000_000),
+        ("--total-timesteps=1_000_000", "total_time_steps", 1_000_000),
+        ("--env-id hopper-V5", "env_id", "Hopper-v5"),
+        ("--exp_name=a-B", "exp_name", "a-B"),
+        ("--cuda", "cuda", True),
+        ("--no-cuda", "cuda", False),
+        ("--cuda False", "cuda", False),
+        ("--cuda 0", "cuda", False),
+        ("--Resume TRUE", "resume", True),
+        ("--reward_stop -1e3", "reward_stop", -1000),
+        ("--reward_stop None", "reward_stop", None),
+        ("--hidden_sizes 32 16", "hidden_sizes", (32, 16)),
+        ("--hidden_sizes [32, 16]", "hidden_sizes", (32, 16)),
+        ("--activation ReLU", "activation", "relu"),
+    ],
+)
+def test_spellings(script, typed, name, value):
+    assert getattr(script.parse_args(typed.split()), name) == value
+
+
+@over(SCRIPTS)
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("--env_id HalfCheeta-v4", "did you mean HalfCheetah-v4?"),
+        ("--env_id Hopper-v9", "did you mean Hopper-v5?"),
+        ("--env_id Pusher-v4", "Pusher-v5"),
+        ("--env_id nowhere:Thing-v0", "No module named 'nowhere'"),
+        ("--env_id a:b:c", "--env_id a:b:c"),
+        ("--env_kwargs {length:3}", "--env_kwargs must be a JSON object"),
+        ("--env_kwargs [1]", "--env_kwargs must be a JSON object"),
+        ('--env_id Hopper-v5 --env_kwargs {"colour":1}', "unexpected keyword argument 'colour'"),
+        ("--hidden_sizes 1e7 1e7", "GB: lower --hidden_sizes"),
+        ("--hidden_sizes 64 0", "--hidden_sizes must be a whole number from 1"),
+        ("--seed 1.5", "--seed must be a whole number"),
+        ("--seed -1", "--seed must be a whole number"),
+        ("--checkpoint_secs nan", "--checkpoint_secs must be a number"),
+        ("--cuda maybe", "--cuda must be one of true, false"),
+        ("--sed 3", "did you mean --seed?"),
+        ("--seed", "--seed: expected one argument"),
+        ("--init_from nothing", "--init_from nothing is neither"),
+    ],
+)
+def test_mistakes(script, typed, said):
+    assert said in refusal(script, flags(script, typed))
+    assert os.listdir() == []
+
+
+@over(ON_POLICY)
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("--num_steps 1e12", "GB: lower --num_envs or --num_steps"),
+        ("--num_envs 1e9", "GB: lower --num_envs"),
+        ("--total_time_steps 63", "--total_time_steps must be at least 128"),
+        ("--total_time_steps 127", "--total_time_steps must be at least 128"),
+        ("--num_mini_batches 33", "--num_mini_batches 33 leaves under 2"),
+        ("--gamma 1.1", "--gamma must be a number from 0 to 1"),
+    ],
+)
+def test_batches_that_cannot_work(script, typed, said):
+    assert said in refusal(script, flags(script, typed))
+    assert os.listdir() == []
+
+
+@over([script for script in SCRIPTS if script is not ppo])
+def test_discrete_actions_point_to_ppo(script):
+    assert "ppo_continuous.py" in refusal(script, flags(script, "--env_id CartPole-v1"))
+    assert os.listdir() == []
+
+
+@over(SCRIPTS)
+def test_missing_packages_are_named(script, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "Box2D", None)
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "gymnasium[box2d]" in refusal(script, flags(script, "--env_id BipedalWalker-v3"))
+    assert "pip install wandb" in refusal(script, flags(script, "--track"))
+    assert os.listdir() == []
+
+
+@over(SCRIPTS)
+def test_help_shows_every_flag_with_its_default(script):
+    text = " ".join(script.build_parser().format_help().split())
+    assert all(f"--{setting.name} " in text for setting in fields(script.Args))
+    assert text.count("(default: ") == len(fields(script.Args))
+    assert "run folder: --exp_name" in text
+
+
+@over(ON_POLICY)
+def test_published_defaults(script):
+    typed = """--env_id Humanoid-v4 --seed 1 --total_time_steps 1e7 --learning_rate 3e-4 --anneal_lr
+        --num_envs 8 --num_steps 256 --gamma 0.99 --gae_lambda 0.95 --num_mini_batches 4 --norm_adv
+        --update_epochs 10 --clip_value_loss --c_1 0.5 --c_2 0 --max_grad_norm 0.5"""
+    own = "--clip_coef 0.2" if script is ppo else "--kld_max 0.02 --epsilon 0.2 --objective kl"
+    assert script.parse_args(f"{typed} {own}".split()) == script.parse_args([])

@@ -1,0 +1,90 @@
+"""The scripts as users get them: one copied file, or an installed command."""
+
+import importlib.util
+import os
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SCRIPTS, flags, launch, over, read, train, train_until, weights
+
+OWN_ENV = """
+import gymnasium
+gymnasium.register("Mine-v0", "gymnasium.envs.mujoco.hopper_v5:HopperEnv", max_episode_steps=20)
+"""
+
+
+@over(SCRIPTS)
+def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script):
+    spawning = (
+        "if __name__ == '__main__':\n    multiprocessing.set_start_method('spawn')\n    main()"
+    )
+    source = Path(script.__file__).read_text().split('if __name__ == "__main__":')[0]
+    Path("my idea.py").write_text(f"{source}import multiprocessing\n{spawning}")
+    Path("mine.py").write_text(OWN_ENV)
+    text = "--env_id mine:Mine-v0" + " --num_workers 2" * hasattr(script, "Workers")
+    process = launch("my idea.py", flags(script, text), PYTHONPATH="", PYTHONDONTWRITEBYTECODE="1")
+    output, _ = process.communicate(timeout=180)
+    assert process.returncode == 0, output
+    assert sorted(os.listdir()) == ["mine.py", "my idea.py", "runs"]
+    (folder,) = Path("runs/mine_Mine-v0").glob("my_idea,*/seed_1")
+    train(script, "--env_id Hopper-v5", max_episode_steps=20)
+    assert weights(folder) == weights("run")
+
+
+@over(SCRIPTS)
+def test_an_edited_network_trains_and_resumes_without_a_policy_file(script, monkeypatch, capsys):
+    source = Path(script.__file__).read_text()
+    assert source.count("ACTIVATIONS[activation]()") == 1
+    Path("edited.py").write_text(source.replace("ACTIVATIONS[activation]()", "nn.PReLU()"))
+    spec = importlib.util.spec_from_file_location("edited", "edited.py")
+    edited = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "edited", edited)
+    monkeypatch.syspath_prepend(".")
+    spec.loader.exec_module(edited)
+    assert {*os.listdir()} <= {"edited.py", "__pycache__"}  # importing it did nothing
+
+    text = "--env_id Hopper-v4 --hidden_sizes 8 --eval_every 64"
+    train(edited, f"{text} --run_dir whole")
+    assert capsys.readouterr().out.count("no policy file is written") == 1
+    train_until(edited, 128, text)
+    train(edited, f"{text} --resume" + " --num_workers 2" * hasattr(script, "Workers"))
+    assert weights("run") == weights("whole") and not Path("run/policy.pt").exists()
+
+
+def call(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_commands_train_outside_the_checkout(origin, tmp_path):
+    junk = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=junk)
+    pip, offline = (
+        [sys.executable, "-m", "pip"],
+        ["--no-deps", "--no-build-isolation", "--no-index"],
+    )
+    if origin == "wheel":
+        call(*pip, "wheel", *offline, source)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]:
+            call(*git, *words)
+        package = f"git+{source.as_uri()}"
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    borrowed = next(Path("venv/lib").glob("*/site-packages")) / "dependencies.pth"
+    borrowed.write_text("\n".join(site.getsitepackages()))
+    call("venv/bin/python", "-m", "pip", "install", "--ignore-installed", *offline, package)
+    shutil.rmtree(source)
+
+    Path("mine.py").write_text(OWN_ENV)
+    assert all(Path(f"venv/bin/rl-{script.ALGORITHM}").exists() for script in SCRIPTS)
+    for script in SCRIPTS if origin == "wheel" else SCRIPTS[:1]:
+        text = f"--env_id mine:Mine-v0 --run_dir {script.ALGORITHM}"
+        call(f"venv/bin/rl-{script.ALGORITHM}", *flags(script, text))
+        assert read(f"{script.ALGORITHM}/result.json")["eval_return"] > 0

@@ -1,0 +1,133 @@
+"""Tiny envs whose right answers are known. Scripts load them as toy_envs:Name-v0."""
+
+import os
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+LOW, HIGH = np.float32([-0.4, 2.0]), np.float32([0.1, 6.0])
+EVENTS = []  # ("reset", seed) and ("step", action), from Counter envs in this process
+
+
+class Counter(gym.Env):
+    """Observes [step in the episode, a random number, a constant], always in the same array."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
+    action_space = spaces.Box(LOW, HIGH)
+
+    def __init__(self, length=5, reward=3.0, spoil=None, spoil_at=0, repeatable=True, bound=None):
+        self.length, self.reward, self.repeatable = length, reward, repeatable
+        self.spoil, self.spoil_at, self.total = spoil, spoil_at, 0
+        self.array = np.zeros(3, np.float32)
+        if bound:
+            self.action_space = spaces.Box(-float(bound), float(bound), (2,))
+
+    def observe(self):
+        rng = self.np_random if self.repeatable else np.random.default_rng()
+        self.array[:] = self.t, rng.normal(), 7
+        return self.array
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        EVENTS.append(("reset", seed))
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        EVENTS.append(("step", action.copy()))
+        action[:] = 99  # an env may do this too
+        self.t, self.total = self.t + 1, self.total + 1
+        obs, reward = self.observe(), self.reward
+        if self.total == self.spoil_at and self.spoil == "observation":
+            obs[1] = np.nan
+        if self.total == self.spoil_at and self.spoil == "reward":
+            reward = np.inf
+        return obs, reward, False, self.t == self.length, {"is_success": self.t == 5}
+
+
+class Nested(Counter):
+    """Its dict has another order than its space."""
+
+    observation_space = spaces.Dict(
+        [("z", spaces.Discrete(2)), ("a", spaces.Tuple([spaces.Box(0, 9, (1, 2))]))]
+    )
+
+    def observe(self):
+        self.array = {"a": (np.float32([[4, 5]]),), "z": 1}
+        return self.array
+
+
+class Fork(gym.Env):
+    """Starts in A or B. A pays 0 and leads to B, where time is up. B pays 1 and terminates.
+
+    So V(B) = 1 and V(A) = gamma. Bootstrapping from the next episode gives gamma / (2 - gamma).
+    """
+
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Box(LOW, HIGH)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.in_b = bool(self.np_random.integers(2))
+        return np.float32([not self.in_b, self.in_b]), {}
+
+    def step(self, action):
+        return np.float32([0, 1]), float(self.in_b), self.in_b, True, {}
+
+
+class Aim(gym.Env):
+    """One step. The best action, worth 0, depends on the side and is off the bounds' centre."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, actions="box"):
+        self.actions = actions
+        box, choice = spaces.Box(-2, 1, (1,)), spaces.Discrete(3, start=-1)
+        self.action_space = {
+            "box": spaces.Box(np.float32([-2, -0.5]), np.float32([1, 3])),
+            "discrete": choice,
+            "multi": spaces.MultiDiscrete([3, 4], start=[-1, 5]),
+            "tuple": spaces.Tuple([choice, box]),
+            "dict": spaces.Dict(force=box, gear=choice),
+            "binary": spaces.MultiBinary(2),
+            "two_boxes": spaces.Tuple([box, box]),
+        }[actions]
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.choice([-1, 1])
+        return np.float32([self.side]), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        side = self.side
+        if self.actions == "box":
+            miss = abs(action[0] - side / 2) + abs(action[1] - 1)
+        elif self.actions == "discrete":
+            miss = action != side
+        elif self.actions == "multi":
+            miss = int(action[0] != side) + int(action[1] != 7 - side)
+        else:
+            gear, force = action if self.actions == "tuple" else (action["gear"], action["force"])
+            miss = (gear != side) + abs(force[0] - side / 2)
+        return np.float32([side]), -float(miss), True, False, {}
+
+
+def pausing_hopper():
+    """With TOY_PAUSE set it is slow, so that a test can stop its run half-way."""
+
+    def pause(reward):
+        if "TOY_PAUSE" in os.environ:
+            time.sleep(float(os.environ["TOY_PAUSE"]))
+        return reward
+
+    return gym.wrappers.TransformReward(gym.make("Hopper-v5"), pause)
+
+
+for each in Counter, Nested, Fork, Aim:
+    gym.register(f"{each.__name__}-v0", each)
+gym.register("PausingHopper-v0", pausing_hopper)
+gym.register("toys/Counter-v0", Counter)
