@@ -1035,7 +1035,8 @@ class Workers:
                         pipe, (index, job) = free.pop(0), waiting.pop(0)
                         pipe.send_bytes(pickle.dumps((method, job), protocol=5))
                         busy[pipe] = index
-                    pipe = multiprocessing.connection.wait(list(busy))[0]
+                    ready: list[Any] = multiprocessing.connection.wait(list(busy))
+                    pipe = ready[0]
                     results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
                     free.append(pipe)
                 except (EOFError, OSError) as error:
@@ -1469,6 +1470,8 @@ class Run(ExitStack):
         events = self.folder.glob("events.out.tfevents.*")
         self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
         state = {name: part.state_dict() for name, part in self.parts.items()}
+        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
         state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
         state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
         save(self.folder / "checkpoint.pt", state)

@@ -10,8 +10,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-SCRIPTS = {"spo": "spo_continuous", "ppo": "ppo_continuous"}
-BATCH = 8 * 256
+import numpy as np
+
+SCRIPTS = {"spo": "spo_continuous", "ppo": "ppo_continuous", "sac": "sac", "td3": "td3"}
+OFF_POLICY = "sac", "td3"
+WARM_UP = 300  # random steps of the off-policy methods
 
 
 class TimeIsUp(Exception):
@@ -19,27 +22,33 @@ class TimeIsUp(Exception):
 
 
 class Clock:
-    """Ticks once an iteration. Every library is measured by this one rule."""
+    """Ticks after each update. Every library is measured by this one rule."""
 
-    def __init__(self, seconds: float, first_update: int) -> None:
-        self.seconds, self.first_update = seconds, first_update
+    def __init__(self, job: dict[str, Any]) -> None:
+        off_policy = job["method"] in OFF_POLICY
+        self.seconds, self.first_update = job["seconds"], WARM_UP + 1 if off_policy else 1
+        self.untimed = 50 if off_policy else 2  # ticks in which JAX may still compile
         self.ticks: list[tuple[float, int]] = []
 
     def tick(self, steps: int) -> None:
         if steps >= self.first_update:
             self.ticks.append((time.time(), steps))
-            if len(self.ticks) > 3 and self.ticks[-1][0] - self.ticks[2][0] > self.seconds:
+            timed = self.ticks[self.untimed :]
+            if timed and timed[-1][0] - timed[0][0] > self.seconds:
                 raise TimeIsUp
 
     def result(self) -> dict[str, float]:
-        """The two iterations after the first update are not timed either: JAX may still compile."""
-        (start, first), (end, last) = self.ticks[2], self.ticks[-1]
+        (start, first), (end, last) = self.ticks[self.untimed], self.ticks[-1]
         return {"sps": (last - first) / (end - start), "ready": self.ticks[0][0]}
 
 
-def ours(job: dict[str, Any], clock: Clock) -> None:
+def load_script(method: str) -> Any:
     sys.path.insert(0, str(Path(__file__).parent.parent))
-    script: Any = importlib.import_module(SCRIPTS[job["method"]])
+    return importlib.import_module(SCRIPTS[method])
+
+
+def ours(job: dict[str, Any], clock: Clock) -> None:
+    script = load_script(job["method"])
     advance = script.Run.advance
 
     def timed_advance(run: Any, *arguments: Any, **options: Any) -> None:
@@ -50,6 +59,7 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
     script.Run.advance = timed_advance
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
+        flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []
         script.train(script.parse_args([*flags, "--cuda", str(job["cuda"]), *job.get("flags", [])]))
 
 
@@ -60,7 +70,7 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
             os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
             os.environ["PJRT_NPROC"] = "1"
     import torch
-    from stable_baselines3.common import callbacks, env_util, vec_env
+    from stable_baselines3.common import callbacks, env_util, noise, vec_env
 
     class Ticker(callbacks.BaseCallback):
         def _on_rollout_start(self) -> None:
@@ -72,16 +82,20 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
     torch.set_num_threads(job["threads"])
     library = importlib.import_module(job["library"])
     kind = vec_env.SubprocVecEnv if job.get("subprocesses") else vec_env.DummyVecEnv
-    envs = vec_env.VecNormalize(env_util.make_vec_env(job["env_id"], 8, seed=1, vec_env_cls=kind))
-    settings = {"n_steps": 256, "batch_size": 512, "n_epochs": 10}
-    model = library.PPO(
-        "MlpPolicy",
-        envs,
-        seed=1,
-        device="cuda" if job["cuda"] else "cpu",
-        policy_kwargs={"net_arch": [64, 64]},
-        **settings,
-    )
+    settings: dict[str, Any] = {"learning_rate": 3e-4, "device": "cuda" if job["cuda"] else "cpu"}
+    if job["method"] in OFF_POLICY:
+        envs = env_util.make_vec_env(job["env_id"], 1, seed=1, vec_env_cls=kind)
+        settings |= {"batch_size": 256, "learning_starts": WARM_UP}
+        settings["policy_kwargs"] = {"net_arch": [256, 256]}
+    else:
+        envs = env_util.make_vec_env(job["env_id"], 8, seed=1, vec_env_cls=kind)
+        envs = vec_env.VecNormalize(envs)
+        settings |= {"n_steps": 256, "batch_size": 512, "n_epochs": 10}
+        settings["policy_kwargs"] = {"net_arch": [64, 64]}
+    if job["method"] == "td3":
+        zeros = np.zeros_like(envs.action_space.sample())
+        settings["action_noise"] = noise.NormalActionNoise(zeros, zeros + 0.1)
+    model = getattr(library, job["method"].upper())("MlpPolicy", envs, seed=1, **settings)
     try:
         model.learn(10**8, Ticker())
     finally:
@@ -90,7 +104,6 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
 
 def step_bare_env(env_id: str, seconds: float) -> float:
     import gymnasium as gym
-    import numpy as np
 
     env = gym.make(env_id, disable_env_checker=True)
     env.reset(seed=1)
@@ -111,12 +124,38 @@ def bare_envs(job: dict[str, Any]) -> float:
         return sum(pool.starmap(step_bare_env, [(job["env_id"], job["seconds"])] * job["threads"]))
 
 
+def bare_products(job: dict[str, Any]) -> float:
+    """The limit of the off-policy methods: the matrix products of our update, and nothing else."""
+    import torch
+
+    script = load_script(job["method"])
+    args = script.parse_args(["--env_id", job["env_id"], "--cuda", str(job["cuda"])])
+    device, env = script.set_up_torch(args), script.Env(args)
+    buffer = script.ReplayBuffer(args, env, device)
+    buffer.add(np.zeros((1, sum(buffer.widths))))
+    learner = script.Learner(args, script.Agent(args, env).to(device), buffer)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        learner.update(args.learning_starts, args.learning_starts + args.policy_delay)
+    products = []
+    for event in profile.events() or []:
+        if event.name in ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"):
+            shapes = [shape for shape in event.input_shapes if shape][-2:]
+            products.append([torch.randn(shape, device=device) for shape in shapes])
+    start, updates = time.perf_counter(), 0
+    while time.perf_counter() - start < job["seconds"]:
+        for left, right in products:
+            last = left @ right
+        last.cpu()  # waits for a GPU
+        updates += args.policy_delay
+    return updates / (time.perf_counter() - start)
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
-    if job["library"] == "envs":
-        print(json.dumps({"sps": bare_envs(job)}))
+    if limit := {"envs": bare_envs, "products": bare_products}.get(job["library"]):
+        print(json.dumps({"sps": limit(job)}))
         return
-    clock = Clock(job["seconds"], first_update=BATCH)
+    clock = Clock(job)
     try:
         (ours if job["library"] == "ours" else peer)(job, clock)
     except TimeIsUp:

@@ -24,14 +24,18 @@ import psutil
 
 Job = dict[str, Any]
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-TASKS = {"ppo": ["HalfCheetah-v4", "Walker2d-v5", "Humanoid-v4"]}
+TASKS = {
+    "ppo": ["HalfCheetah-v4", "Walker2d-v5", "Humanoid-v4"],
+    "sac": ["HalfCheetah-v4"],
+    "td3": ["HalfCheetah-v4"],
+}
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 
 def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
     """Each row of a method's table, with the set-ups that it may choose from."""
     rows: dict[str, list[Job]] = {}
-    for script in ["spo", "ppo"]:
+    for script in ["spo", "ppo"] if method == "ppo" else [method]:
         job = {"library": "ours", "method": script}
         rows[script.upper()] = [job]
         if cuda:
@@ -40,9 +44,11 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
         rows[f"{name} {method.upper()}"] = [
             {"library": library, "method": method, "threads": threads, "subprocesses": subprocesses}
             for threads in sorted({1, CORES})
-            for subprocesses in (False, True)
+            for subprocesses in ([False, True] if method == "ppo" else [False])  # else one env
         ]
-    return rows | {"Limit: bare envs": [{"library": "envs", "threads": CORES}]}
+    if method == "ppo":
+        return rows | {"Limit: bare envs": [{"library": "envs", "threads": CORES}]}
+    return rows | {"Limit: matrix products": [{"library": "products", "method": method}]}
 
 
 def memory_of(process: psutil.Process) -> int:

@@ -11,13 +11,21 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ppo_continuous as ppo
+import sac
 import spo_continuous as spo
+import td3
 
 ROOT = Path(__file__).parent.parent
 ON_POLICY = [spo, ppo]
-SCRIPTS = ON_POLICY
-ON_POLICY_FLAGS = "--num_envs 4 --num_steps 16 --update_epochs 2 --critic_sizes 8 --num_workers 0"
-TINY = dict.fromkeys(["spo", "ppo"], ON_POLICY_FLAGS + " --hidden_sizes 8")
+OFF_POLICY = [sac, td3]
+SCRIPTS = ON_POLICY + OFF_POLICY
+SMALL = "--num_envs 4 --hidden_sizes 8 --critic_sizes 8"
+TINY = {
+    **dict.fromkeys(["spo", "ppo"], f"{SMALL} --num_steps 16 --update_epochs 2 --num_workers 0"),
+    **dict.fromkeys(
+        ["sac", "td3"], f"{SMALL} --learning_starts 64 --batch_size 8 --updates_per_step 0.25"
+    ),
+}
 
 
 def over(scripts):
@@ -43,6 +51,23 @@ def new_agent(script, text="", **env_kwargs):
     args = settings(script, text, **env_kwargs)
     script.set_up_torch(args)
     return args, script.Agent(args, script.Env(args))
+
+
+def new_learner(script, text=""):
+    """For SAC or TD3: a learner whose targets differ from its networks, and a random batch."""
+    args, agent = new_agent(script, text)
+    for parameter in agent.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim > 0)
+    buffer = script.ReplayBuffer(args, script.Env(args), torch.device("cpu"))
+    buffer.add(3 * torch.randn(64, 6), torch.randn(64, 3), torch.rand(64) < 0.3)
+    return script.Learner(args, agent, buffer), buffer.unpack(buffer.rows[:64], agent.obs_moments)
+
+
+def one_critic(critics, index, obs, action):
+    """One of the stacked critics, computed by hand."""
+    first, _, last = critics
+    hidden = (torch.cat([obs, action], 1) @ first.weight[index] + first.bias[index]).relu()
+    return (hidden @ last.weight[index] + last.bias[index])[:, 0]
 
 
 def launch(program, words, **variables):

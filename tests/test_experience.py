@@ -84,6 +84,7 @@ def test_the_policy_file_alone_gives_the_evaluation_return(script):
         x = x.clamp(-network["clip"], network["clip"])
         for layer in network["layers"]:
             x = layer["weight"] @ x + layer["bias"] if layer["kind"] == "linear" else x.tanh()
+        x = x[: len(head["low"])]
         if head["kind"] == "squash":
             x = head["low"] + (x.tanh() + 1) / 2 * (head["high"] - head["low"])
         obs, reward, *_ = env.step(x.clamp(head["low"], head["high"]).numpy())
