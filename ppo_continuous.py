@@ -49,6 +49,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
@@ -196,9 +197,14 @@ class Agent(nn.Module):
         return self.critic(obs).squeeze(-1)
 
 
+def squared_distance(x: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """The sum over actions of ((x - mean) / std)^2, in few operations: their count is the cost."""
+    return mse_loss(x, mean, reduction="none") @ (-2 * log_std).exp()
+
+
 def gaussian_log_prob(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    z = (action - mean) / log_std.exp()
-    return -0.5 * (z * z).sum(-1) - (log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
+    constant = 0.5 * math.log(2 * math.pi) * len(log_std)
+    return -0.5 * squared_distance(action, mean, log_std) - (log_std.sum() + constant)
 
 
 def gaussian_entropy(log_std: Tensor) -> Tensor:
@@ -224,10 +230,11 @@ def ppo_objective(args: Args, ratio: Tensor, advantage: Tensor) -> Tensor:
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: bool) -> Tensor:
-    error = (value - target) ** 2
-    if clip:
-        held = value.clamp(old_value - 0.2, old_value + 0.2)
-        error = torch.maximum(error, (held - target) ** 2)
+    error = mse_loss(value, target, reduction="none")
+    if clip:  # the larger error; that of a held value has no gradient
+        change = value.detach() - old_value
+        held = value.detach() + (change.clamp(-0.2, 0.2) - change)
+        error = error.clamp(min=mse_loss(held, target, reduction="none"))
     return 0.5 * error.mean()
 
 
@@ -254,7 +261,9 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
     policy_loss = -ppo_objective(args, ratio, advantage[:, None]).sum(-1).mean()
     value = agent.value(batch.obs)
     critic_loss = value_loss(value, batch.value, batch.target, args.clip_value_loss)
-    loss = policy_loss + args.c_1 * critic_loss - args.c_2 * entropy
+    loss = policy_loss + args.c_1 * critic_loss
+    if args.c_2:
+        loss = loss - args.c_2 * entropy
     change = ratio.detach() - 1
     return loss, {
         "losses/policy_loss": policy_loss,
@@ -432,9 +441,8 @@ class Policy:
 
 
 def to_env_action(space: Any, action: np.ndarray) -> Any:
-    if isinstance(space, gym.spaces.Box):
-        action = action[: space.low.size]
-        return action.reshape(space.shape).clip(space.low, space.high).astype(space.dtype)
+    if hasattr(space, "low"):  # a Box
+        return clip_to(space, action[: space.low.size])
     if isinstance(space, DISCRETE_SPACES):
         ends = np.cumsum([0, *count_options(space)])
         picks = [action[-ends[-1] :][start:end].argmax() for start, end in pairwise(ends)]
@@ -446,8 +454,8 @@ def to_env_action(space: Any, action: np.ndarray) -> Any:
 class Rollout(NamedTuple):
     """What the envs played, as arrays [steps, envs, ...]."""
 
-    obs: np.ndarray
     noise: np.ndarray
+    obs: np.ndarray
     actions: np.ndarray
     next_obs: np.ndarray  # where an episode ends, its last observation
     rewards: np.ndarray
@@ -462,20 +470,18 @@ class Player:
         self.envs = [TrainingEnv(args, index) for index in indices]
 
     def play(self, policy: Policy, noise: np.ndarray) -> tuple[Rollout, list["Episode"]]:
-        shape = noise.shape[:2]
-        obs, next_obs = np.empty((2, *shape, self.envs[0].obs_size), np.float32)
-        actions, rewards = np.empty_like(noise), np.empty(shape)
-        terminated, ended = np.empty((2, *shape), bool)
-        episodes = []
-        for t in range(len(noise)):
-            obs[t] = [env.obs for env in self.envs]
-            actions[t] = policy(obs[t], noise[t])
-            for i, env in enumerate(self.envs):
-                outcome = env.step(actions[t, i])
-                next_obs[t, i], rewards[t, i], terminated[t, i], ended[t, i] = outcome
-                if ended[t, i]:
+        played, episodes = [], []
+        for step_noise in noise:
+            obs = np.array([env.obs for env in self.envs])
+            for env, action in zip(self.envs, policy(obs, step_noise), strict=True):
+                before = env.obs
+                after, reward, terminated, ended = env.step(action)
+                played.append((before, action, after, reward, terminated, ended))
+                if ended:
                     episodes.append(env.next_episode())
-        return Rollout(obs, noise, actions, next_obs, rewards, terminated, ended), episodes
+        columns = (np.array(column) for column in zip(*played, strict=True))
+        arrays = (column.reshape(*noise.shape[:2], *column.shape[1:]) for column in columns)
+        return Rollout(noise, *arrays), episodes
 
     def save(self) -> list[dict[str, Any]]:
         return [env.state_dict() for env in self.envs]
@@ -559,7 +565,7 @@ class Learner:
     def prepare(self, rollout: Rollout, earlier: Batch | None = None) -> Batch:
         """Ask the networks about the whole rollout at once. After `earlier`, only the critic."""
         agent, tensor = self.agent, partial(torch.as_tensor, device=self.device)
-        obs, noise, action, next_obs = (tensor(array).flatten(0, 1) for array in rollout[:4])
+        noise, obs, action, next_obs = (tensor(array).flatten(0, 1) for array in rollout[:4])
         obs, next_obs = agent.obs_moments(obs), agent.obs_moments(next_obs)
         scale, value = agent.value_scale, agent.value(obs)
         unscaled = scale.unscale(value)
@@ -595,8 +601,8 @@ class Learner:
         for epoch in range(args.update_epochs):
             if args.recompute_adv and epoch > 0:
                 batch = self.prepare(rollout, batch)
-            for rows in minibatch_rows(args, self.device):
-                history.append(self.step(*(column.index_select(0, rows) for column in batch)))
+            for minibatch in shuffle(batch, args.num_mini_batches):
+                history.append(self.step(*minibatch))
             # A CUDA graph holds one gradient step, so the host is free to stop between two.
             if (
                 args.target_kl is not None
@@ -616,11 +622,11 @@ class Learner:
         }
 
 
-def minibatch_rows(args: Args, device: torch.device) -> Tensor:
-    """A shuffled epoch [minibatches, rows]. All are one size: the few rows left over sit it out."""
-    size = args.batch_size // args.num_mini_batches
-    order = torch.randperm(args.batch_size)[: args.num_mini_batches * size]
-    return order.view(args.num_mini_batches, size).to(device)
+def shuffle(batch: Batch, count: int) -> Iterator[tuple[Tensor, ...]]:
+    """An epoch's minibatches. All are one size: the few rows left over sit this epoch out."""
+    size = len(batch.obs) // count
+    order = torch.randperm(len(batch.obs))[: count * size].to(batch.obs.device)
+    return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
 
 
 def check_same_policy(played: Tensor, expected: Tensor) -> None:
@@ -759,10 +765,13 @@ class Network:
         self.layers = describe_layers(module)
         known = all(layer["kind"] != "unknown" for layer in self.layers)
         self.module = None if known else copy.deepcopy(module).cpu()
+        self.shares_weights = known and moments.mean.is_cpu  # then it follows the module's steps
 
     def __call__(self, obs: np.ndarray) -> np.ndarray:
         # Rows go through one by one: a product of many rounds differently for each row count.
-        x = ((obs - self.mean) / self.std).clip(-self.clip, self.clip)[:, None]
+        x = (obs[:, None] - self.mean) / self.std
+        if self.clip < math.inf:
+            x = np.minimum(np.maximum(x, -self.clip), self.clip)
         if self.module is not None:
             with torch.no_grad():
                 return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
@@ -897,6 +906,13 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
 
 
+def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
+    """Half the cost of np.clip, which counts at every step."""
+    return np.minimum(
+        np.maximum(action.reshape(space.shape), space.low), space.high, dtype=space.dtype
+    )
+
+
 def is_continuous(space: gym.Space) -> bool:
     return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
 
@@ -926,13 +942,13 @@ class Env:
         return self.obs, reward, bool(terminated), bool(terminated or truncated)
 
     def observe(self, obs: Any, reward: float) -> None:
-        if not isinstance(self.obs_space, gym.spaces.Box):
+        if type(self.obs_space) is not gym.spaces.Box:
             obs = gym.spaces.flatten(self.obs_space, obs)
         self.obs = np.array(obs, np.float32).ravel()  # a copy: the env may reuse its array
         self.score += reward
-        if not (math.isfinite(reward) and np.isfinite(self.obs).all()):
+        if not (math.isfinite(reward) and math.isfinite(np.vdot(self.obs, self.obs))):  # one call
             cause = "observation" if math.isfinite(reward) else "reward"
-            raise RunError(f"the env gave a NaN or infinite {cause} at episode step {self.length}")
+            raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
 
     def close(self) -> None:
         self.env.close()
@@ -959,7 +975,7 @@ class TrainingEnv(Env):
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
         if self.length < LONGEST_EPISODE:
-            self.actions.append(action.copy())
+            self.actions.append(action)
         return super().step(action)
 
     def next_episode(self) -> Episode:
@@ -1097,6 +1113,8 @@ def derive_seed(seed: int, *stream: int) -> int:
 def set_up_torch(args: Args) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
+    # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
@@ -1221,19 +1239,24 @@ def experiment_hash(args: Args) -> str:
     return digest(SCRIPT, learning_settings(args) | {"seed": None})
 
 
-def run_folder(args: Args) -> Path:
-    def safe(text: str) -> str:
-        return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
+def safe_name(text: str) -> str:
+    return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
 
-    if args.run_dir:
-        return Path(args.run_dir).expanduser()
+
+def experiment_name(args: Args) -> str:
     defaults = learning_settings(Args(env_id=args.env_id, seed=args.seed))
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:
-            name += f",{key}={safe(str(value).replace(', ', '_'))}"
-    experiment = f"{safe(name)}-{experiment_hash(args)}"
-    return Path("runs", safe(args.env_id), experiment, f"seed_{args.seed}")
+            name += f",{key}={safe_name(str(value).replace(', ', '_'))}"
+    return name
+
+
+def run_folder(args: Args) -> Path:
+    if args.run_dir:
+        return Path(args.run_dir).expanduser()
+    experiment = f"{safe_name(experiment_name(args))}-{experiment_hash(args)}"
+    return Path("runs", safe_name(args.env_id), experiment, f"seed_{args.seed}")
 
 
 def lock_folder(folder: Path) -> sqlite3.Connection:
@@ -1290,6 +1313,7 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
     config = {
         "format": FORMAT,
         "algorithm": ALGORITHM,
+        "name": experiment_name(args),
         "hash": experiment_hash(args),
         "script": script,
         "args": asdict(args),
@@ -1439,6 +1463,7 @@ class Run(ExitStack):
 
     def evaluate(self) -> None:
         with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            torch.default_generator.manual_seed(0)
             scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
         mean, earlier = float(np.mean(scores)), self.progress.evaluations
         self.log({"eval/episodic_return": mean}, self.steps)
@@ -1474,8 +1499,8 @@ class Run(ExitStack):
             raise RunError("the weights are NaN or infinite: try a lower learning rate")
         state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
         state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
-        save(self.folder / "checkpoint.pt", state)
         self.save_policy("policy.pt")
+        save(self.folder / "checkpoint.pt", state)
         self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
         self.saved_at = self.clock
 

@@ -47,6 +47,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
@@ -127,7 +128,7 @@ def feedforward(
         layers.append(linear(inputs, outputs))
         if layer_norm:
             layers.append(nn.LayerNorm(outputs, elementwise_affine=False))
-        layers.append(ACTIVATIONS[activation]())
+        layers.append(nn.ReLU(inplace=True) if activation == "relu" else ACTIVATIONS[activation]())
     return nn.Sequential(*layers, linear(sizes[-2], sizes[-1]))
 
 
@@ -203,7 +204,7 @@ def compute_loss(
     next_q = q_values(agent.target_critics, batch.next_obs, next_action, args.num_critics)
     q_target = batch.reward + args.gamma * (1 - batch.terminated) * next_q.amin(0)
     q = q_values(agent.critics, batch.obs, batch.action, args.num_critics)
-    q_loss = nn.functional.mse_loss(q, q_target.expand_as(q))
+    q_loss = mse_loss(q, q_target.expand_as(q))
     figures = {"losses/qf_loss": q_loss, "losses/qf1_values": q[0]}
     if not with_actor:
         return q_loss, figures
@@ -235,8 +236,7 @@ class Policy:
 
 
 def to_env_action(space: Any, action: np.ndarray) -> Any:
-    action = stretch(action.reshape(space.shape), space.low, space.high)
-    return action.clip(space.low, space.high).astype(space.dtype)
+    return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
 
 
 class ReplayBuffer:
@@ -289,6 +289,7 @@ class Collector:
     def __init__(self, args: Args, agent: Agent, buffer: ReplayBuffer) -> None:
         self.args, self.agent, self.buffer = args, agent, buffer
         self.envs = [TrainingEnv(args, index) for index in range(args.num_envs)]
+        self.policy: Policy | None = None  # made after the warm-up, when the normaliser is final
         self.shape = args.num_envs, gym.spaces.flatdim(agent.action_space)
         self.noise = np.zeros(self.shape, np.float32)
 
@@ -298,7 +299,9 @@ class Collector:
         kept = 0.85 if args.noise == "ou" else 0.0  # Ornstein-Uhlenbeck with theta 0.15
         self.noise[[env.length == 0 for env in self.envs]] = 0
         self.noise = kept * self.noise + std * torch.randn(self.shape).numpy()
-        return Policy(self.agent)(obs, self.noise)
+        if self.policy is None or not self.policy.network.shares_weights:
+            self.policy = Policy(self.agent)
+        return self.policy(obs, self.noise)
 
     def step(self, warm_up: bool) -> list["Episode"]:
         """Step every env into the buffer, and report the episodes that end."""
@@ -530,10 +533,13 @@ class Network:
         self.layers = describe_layers(module)
         known = all(layer["kind"] != "unknown" for layer in self.layers)
         self.module = None if known else copy.deepcopy(module).cpu()
+        self.shares_weights = known and moments.mean.is_cpu  # then it follows the module's steps
 
     def __call__(self, obs: np.ndarray) -> np.ndarray:
         # Rows go through one by one: a product of many rounds differently for each row count.
-        x = ((obs - self.mean) / self.std).clip(-self.clip, self.clip)[:, None]
+        x = (obs[:, None] - self.mean) / self.std
+        if self.clip < math.inf:
+            x = np.minimum(np.maximum(x, -self.clip), self.clip)
         if self.module is not None:
             with torch.no_grad():
                 return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
@@ -668,6 +674,13 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
 
 
+def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
+    """Half the cost of np.clip, which counts at every step."""
+    return np.minimum(
+        np.maximum(action.reshape(space.shape), space.low), space.high, dtype=space.dtype
+    )
+
+
 def is_continuous(space: gym.Space) -> bool:
     return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
 
@@ -697,13 +710,13 @@ class Env:
         return self.obs, reward, bool(terminated), bool(terminated or truncated)
 
     def observe(self, obs: Any, reward: float) -> None:
-        if not isinstance(self.obs_space, gym.spaces.Box):
+        if type(self.obs_space) is not gym.spaces.Box:
             obs = gym.spaces.flatten(self.obs_space, obs)
         self.obs = np.array(obs, np.float32).ravel()  # a copy: the env may reuse its array
         self.score += reward
-        if not (math.isfinite(reward) and np.isfinite(self.obs).all()):
+        if not (math.isfinite(reward) and math.isfinite(np.vdot(self.obs, self.obs))):  # one call
             cause = "observation" if math.isfinite(reward) else "reward"
-            raise RunError(f"the env gave a NaN or infinite {cause} at episode step {self.length}")
+            raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
 
     def close(self) -> None:
         self.env.close()
@@ -730,7 +743,7 @@ class TrainingEnv(Env):
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
         if self.length < LONGEST_EPISODE:
-            self.actions.append(action.copy())
+            self.actions.append(action)
         return super().step(action)
 
     def next_episode(self) -> Episode:
@@ -792,6 +805,8 @@ def derive_seed(seed: int, *stream: int) -> int:
 def set_up_torch(args: Args) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
+    # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
@@ -916,19 +931,24 @@ def experiment_hash(args: Args) -> str:
     return digest(SCRIPT, learning_settings(args) | {"seed": None})
 
 
-def run_folder(args: Args) -> Path:
-    def safe(text: str) -> str:
-        return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
+def safe_name(text: str) -> str:
+    return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
 
-    if args.run_dir:
-        return Path(args.run_dir).expanduser()
+
+def experiment_name(args: Args) -> str:
     defaults = learning_settings(Args(env_id=args.env_id, seed=args.seed))
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:
-            name += f",{key}={safe(str(value).replace(', ', '_'))}"
-    experiment = f"{safe(name)}-{experiment_hash(args)}"
-    return Path("runs", safe(args.env_id), experiment, f"seed_{args.seed}")
+            name += f",{key}={safe_name(str(value).replace(', ', '_'))}"
+    return name
+
+
+def run_folder(args: Args) -> Path:
+    if args.run_dir:
+        return Path(args.run_dir).expanduser()
+    experiment = f"{safe_name(experiment_name(args))}-{experiment_hash(args)}"
+    return Path("runs", safe_name(args.env_id), experiment, f"seed_{args.seed}")
 
 
 def lock_folder(folder: Path) -> sqlite3.Connection:
@@ -985,6 +1005,7 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
     config = {
         "format": FORMAT,
         "algorithm": ALGORITHM,
+        "name": experiment_name(args),
         "hash": experiment_hash(args),
         "script": script,
         "args": asdict(args),
@@ -1134,6 +1155,7 @@ class Run(ExitStack):
 
     def evaluate(self) -> None:
         with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            torch.default_generator.manual_seed(0)
             scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
         mean, earlier = float(np.mean(scores)), self.progress.evaluations
         self.log({"eval/episodic_return": mean}, self.steps)
@@ -1169,8 +1191,8 @@ class Run(ExitStack):
             raise RunError("the weights are NaN or infinite: try a lower learning rate")
         state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
         state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
-        save(self.folder / "checkpoint.pt", state)
         self.save_policy("policy.pt")
+        save(self.folder / "checkpoint.pt", state)
         self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
         self.saved_at = self.clock
 

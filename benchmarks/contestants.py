@@ -12,7 +12,13 @@ from typing import Any
 
 import numpy as np
 
-SCRIPTS = {"spo": "spo_continuous", "ppo": "ppo_continuous", "sac": "sac", "td3": "td3"}
+SCRIPTS = {
+    "spo": "spo_continuous",
+    "ppo": "ppo_continuous",
+    "sac": "sac",
+    "td3": "td3",
+    "ars": "ars",
+}
 OFF_POLICY = "sac", "td3"
 WARM_UP = 300  # random steps of the off-policy methods
 
@@ -28,6 +34,7 @@ class Clock:
         off_policy = job["method"] in OFF_POLICY
         self.seconds, self.first_update = job["seconds"], WARM_UP + 1 if off_policy else 1
         self.untimed = 50 if off_policy else 2  # ticks in which JAX may still compile
+        self.untimed *= job["method"] != "ars"  # whose iterations are long, and use no JAX
         self.ticks: list[tuple[float, int]] = []
 
     def tick(self, steps: int) -> None:
@@ -53,7 +60,7 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
 
     def timed_advance(run: Any, *arguments: Any, **options: Any) -> None:
         advance(run, *arguments, **options)
-        if run.progress.steady_steps:
+        if run.progress.steady_steps or job["method"] == "ars":
             clock.tick(run.steps)
 
     script.Run.advance = timed_advance
@@ -63,6 +70,19 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
         script.train(script.parse_args([*flags, "--cuda", str(job["cuda"]), *job.get("flags", [])]))
 
 
+def ticker(clock: Clock) -> Any:
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Ticker(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            clock.tick(self.model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return True
+
+    return Ticker()
+
+
 def peer(job: dict[str, Any], clock: Clock) -> None:
     if job["library"] == "sbx":
         os.environ["JAX_PLATFORMS"] = "" if job["cuda"] else "cpu"
@@ -70,14 +90,7 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
             os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
             os.environ["PJRT_NPROC"] = "1"
     import torch
-    from stable_baselines3.common import callbacks, env_util, noise, vec_env
-
-    class Ticker(callbacks.BaseCallback):
-        def _on_rollout_start(self) -> None:
-            clock.tick(self.model.num_timesteps)
-
-        def _on_step(self) -> bool:
-            return True
+    from stable_baselines3.common import env_util, noise, vec_env
 
     torch.set_num_threads(job["threads"])
     library = importlib.import_module(job["library"])
@@ -97,9 +110,31 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
         settings["action_noise"] = noise.NormalActionNoise(zeros, zeros + 0.1)
     model = getattr(library, job["method"].upper())("MlpPolicy", envs, seed=1, **settings)
     try:
-        model.learn(10**8, Ticker())
+        model.learn(10**8, ticker(clock))
     finally:
         envs.close()
+
+
+def contrib_ars(job: dict[str, Any], clock: Clock) -> None:
+    import torch
+    from sb3_contrib import ARS
+    from sb3_contrib.common.vec_env import AsyncEval
+    from stable_baselines3.common import env_util, vec_env
+
+    def make() -> vec_env.VecEnv:
+        return vec_env.VecNormalize(env_util.make_vec_env(job["env_id"], seed=1), norm_reward=False)
+
+    torch.set_num_threads(job["threads"])
+    ours = load_script("ars").parse_args(["--env_id", job["env_id"]])
+    settings = {"n_delta": ours.num_directions, "n_top": ours.top_directions}
+    settings |= {"learning_rate": ours.step_size[0], "delta_std": ours.noise[0]}
+    model = ARS("LinearPolicy", make(), alive_bonus_offset=-ours.shift, device="cpu", **settings)
+    pool = AsyncEval([make] * job["workers"], model.policy) if job.get("workers") else None
+    try:
+        model.learn(10**8, ticker(clock), async_eval=pool)
+    finally:
+        if pool:
+            pool.close()
 
 
 def step_bare_env(env_id: str, seconds: float) -> float:
@@ -157,7 +192,7 @@ def main() -> None:
         return
     clock = Clock(job)
     try:
-        (ours if job["library"] == "ours" else peer)(job, clock)
+        {"ours": ours, "sb3_contrib": contrib_ars}.get(job["library"], peer)(job, clock)
     except TimeIsUp:
         print(json.dumps(clock.result()))
 

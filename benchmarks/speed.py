@@ -28,12 +28,22 @@ TASKS = {
     "ppo": ["HalfCheetah-v4", "Walker2d-v5", "Humanoid-v4"],
     "sac": ["HalfCheetah-v4"],
     "td3": ["HalfCheetah-v4"],
+    "ars": ["HalfCheetah-v4"],
 }
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 
 def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
     """Each row of a method's table, with the set-ups that it may choose from."""
+    envs = {"Limit: bare envs": [{"library": "envs", "threads": CORES}]}
+    if method == "ars":
+        peer = {"library": "sb3_contrib", "method": "ars", "threads": 1}
+        return {
+            "ARS": [{"library": "ours", "method": "ars"}],
+            "sb3-contrib ARS, one process": [peer],
+            "sb3-contrib ARS, asynchronous": [peer | {"workers": CORES}],
+            **envs,
+        }
     rows: dict[str, list[Job]] = {}
     for script in ["spo", "ppo"] if method == "ppo" else [method]:
         job = {"library": "ours", "method": script}
@@ -47,7 +57,7 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
             for subprocesses in ([False, True] if method == "ppo" else [False])  # else one env
         ]
     if method == "ppo":
-        return rows | {"Limit: bare envs": [{"library": "envs", "threads": CORES}]}
+        return rows | envs
     return rows | {"Limit: matrix products": [{"library": "products", "method": method}]}
 
 
@@ -93,7 +103,9 @@ def spread(values: list[float], style: str) -> str:
 
 def print_table(jobs: dict[str, Job], results: dict[str, list[dict[str, float]]]) -> None:
     speeds = {name: [result["sps"] for result in results[name]] for name in jobs}
-    peers = [name for name, job in jobs.items() if job["library"] in PEERS.values()]
+    peers = [
+        name for name, job in jobs.items() if job["library"] not in ("ours", "envs", "products")
+    ]
     fastest = speeds[max(peers, key=lambda name: median(speeds[name]))]
     print("| | Set-up | Steps a second | Against the fastest peer | Start-up, s | Memory, MB |")
     print("|---|---|--:|--:|--:|--:|")

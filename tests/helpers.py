@@ -4,12 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import ars
 import ppo_continuous as ppo
 import sac
 import spo_continuous as spo
@@ -18,9 +21,11 @@ import td3
 ROOT = Path(__file__).parent.parent
 ON_POLICY = [spo, ppo]
 OFF_POLICY = [sac, td3]
-SCRIPTS = ON_POLICY + OFF_POLICY
+GRADIENT_SCRIPTS = ON_POLICY + OFF_POLICY
+SCRIPTS = [*GRADIENT_SCRIPTS, ars]
 SMALL = "--num_envs 4 --hidden_sizes 8 --critic_sizes 8"
 TINY = {
+    "ars": "--num_directions 4 --top_directions 2 --num_workers 0",
     **dict.fromkeys(["spo", "ppo"], f"{SMALL} --num_steps 16 --update_epochs 2 --num_workers 0"),
     **dict.fromkeys(
         ["sac", "td3"], f"{SMALL} --learning_starts 64 --batch_size 8 --updates_per_step 0.25"
@@ -76,6 +81,20 @@ def launch(program, words, **variables):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     command = [sys.executable, str(program), *words]
     return subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def refusal(script, words):

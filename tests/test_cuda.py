@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import SCRIPTS, over, ppo, read, train, train_until
+from helpers import GRADIENT_SCRIPTS, ars, over, ppo, read, train, train_until
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 TASK = "--env_id Pendulum-v1 --total_time_steps 512 --cuda"
@@ -13,7 +13,7 @@ def assert_close_runs(first, second):
     torch.testing.assert_close(*agents, atol=1e-3, rtol=1e-3)
 
 
-@over(SCRIPTS)
+@over(GRADIENT_SCRIPTS)
 def test_graphs_learn_what_the_plain_update_learns(script):
     train(script, TASK)
     train(script, f"{TASK} --cuda_graphs --run_dir graphs")
@@ -34,7 +34,7 @@ def test_graphs_work_with_ppos_options(options):
     assert_close_runs("run", "graphs")
 
 
-@over(SCRIPTS)
+@over(GRADIENT_SCRIPTS)
 def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
     train(script, f"{TASK} --run_dir whole")
     train_until(script, 256, TASK)
@@ -42,3 +42,12 @@ def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
     assert_close_runs("run", "whole")
     assert not any(tensor.is_cuda for tensor in read("run/policy.pt")["agent"].values())
     assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 640")["steps"] == 640
+
+
+def test_the_gate_of_ars_trains_on_the_gpu():
+    text = "--env_id toy_envs:Mirror-v0 --num_experts 2 --num_workers 2"
+    train(ars, text)
+    train_until(ars, 1, f"{text} --cuda --run_dir gpu")
+    train(ars, f"{text} --cuda --run_dir gpu --resume")
+    assert read("gpu/config.json")["device"] != "cpu"
+    assert_close_runs("run", "gpu")

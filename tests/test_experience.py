@@ -57,8 +57,10 @@ def test_two_seeds_share_no_episode_and_evaluation_uses_its_own(script):
 
 @over(SCRIPTS)
 def test_evaluating_never_changes_training(script):
-    train(script, "--env_id Hopper-v5 --norm_obs --eval_every 0")
-    train(script, "--env_id Hopper-v5 --norm_obs --eval_every 64 --run_dir often")
+    train(script, "--env_id Hopper-v5 --norm_obs --eval_every 0", max_episode_steps=8)
+    train(
+        script, "--env_id Hopper-v5 --norm_obs --eval_every 64 --run_dir often", max_episode_steps=8
+    )
     assert len(values("eval/episodic_return", "often")) > len(values("eval/episodic_return")) == 1
     assert weights("run") == weights("often")
 

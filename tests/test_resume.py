@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,36 +10,33 @@ import psutil
 import pytest
 import torch
 from helpers import (
+    GRADIENT_SCRIPTS,
     ON_POLICY,
     SCRIPTS,
+    ars,
     contents,
     curves,
     flags,
+    has_ended,
     launch,
     over,
     read,
     refusal,
     train,
     train_until,
+    wait_for,
     weights,
 )
 
 HOPPER = "--env_id toy_envs:PausingHopper-v0 --total_time_steps 2048 --eval_every 512"
-WITH_WORKERS = ON_POLICY
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+WITH_WORKERS = [*ON_POLICY, ars]
 
 
 @contextmanager
 def slow_run(script, text):
     """A real process that has logged points beyond its latest checkpoint."""
     text += " --num_workers 2" * (script in WITH_WORKERS)
-    words = flags(script, f"{HOPPER} --run_dir run --checkpoint_secs 0.01 {text}")
+    words = flags(script, f"{HOPPER} --run_dir run --checkpoint_secs 0.7 {text}")
     process = launch(script.__file__, words, TOY_PAUSE="0.004")
 
     def past_a_checkpoint():
@@ -56,13 +52,6 @@ def slow_run(script, text):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def assert_same_run(first, second):
@@ -121,7 +110,7 @@ def test_resuming_twice_is_exact(script, task):
     assert_same_run("run", "whole")
 
 
-@over(SCRIPTS)
+@over(GRADIENT_SCRIPTS)
 def test_an_env_that_does_not_repeat_starts_a_new_episode(script, capsys):
     train_until(script, 64, repeatable=False, length=7)
     assert train(script, "--resume", repeatable=False, length=7)["steps"] == 256
@@ -130,7 +119,7 @@ def test_an_env_that_does_not_repeat_starts_a_new_episode(script, capsys):
     assert steps == sorted(set(steps)) and steps[-1] <= 256
 
 
-@over(SCRIPTS)
+@over(GRADIENT_SCRIPTS)
 def test_the_replay_log_has_a_limit(script, capsys, monkeypatch):
     monkeypatch.setattr(script, "LONGEST_EPISODE", 10)
     train_until(script, 64, length=-1)
@@ -178,7 +167,9 @@ def test_a_cut_off_checkpoint_is_named(script, share):
 
 @over(SCRIPTS)
 def test_a_full_disk_leaves_the_last_checkpoint_whole(script, monkeypatch):
-    def fill_up(content, file):
+    def fill_up(content, file, save=torch.save):
+        if "checkpoint" not in file.name:
+            return save(content, file)
         file.write(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -201,12 +192,12 @@ def test_a_non_finite_env_stops_the_run_and_keeps_the_checkpoint(script, cause):
     text = "--run_dir run --checkpoint_secs 1e-9 --total_time_steps 640"
     text += " --num_workers 2" * (script in WITH_WORKERS)
     said = refusal(script, flags(script, text, spoil=cause, spoil_at=43))
-    assert f"NaN or infinite {cause} at episode step 3; the run stopped after step" in said
+    assert f"{cause} is NaN or overflows at episode step 3; the run stopped after step" in said
     assert all(tensor.isfinite().all() for tensor in read("run/checkpoint.pt")["agent"].values())
     assert not Path("run/result.json").exists()
 
 
-@over(SCRIPTS)
+@over(GRADIENT_SCRIPTS)
 def test_a_non_finite_loss_stops_the_run(script):
     text = "--run_dir run --checkpoint_secs 1e-9" + " --norm_reward False" * (script in ON_POLICY)
     assert "error: losses/" in refusal(script, flags(script, text, reward=1e30))

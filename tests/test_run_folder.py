@@ -8,11 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, contents, curves, flags, over, read, refusal, settings, train, weights
+from helpers import (
+    GRADIENT_SCRIPTS,
+    SCRIPTS,
+    contents,
+    curves,
+    flags,
+    over,
+    read,
+    refusal,
+    settings,
+    train,
+    weights,
+)
 
-pytestmark = over(SCRIPTS)
 
-
+@over(SCRIPTS)
 def test_files(script, capsys):
     result = train(script, "--env_id Pendulum-v1 --total_time_steps 1664 --keep_policies")
     config = read("run/config.json")
@@ -30,6 +41,7 @@ def test_files(script, capsys):
     assert capsys.readouterr().out.splitlines()[-1].endswith("tensorboard --logdir run")
 
 
+@over(SCRIPTS)
 def test_only_seeds_of_one_experiment_share_a_folder(script, monkeypatch):
     def folder(typed):
         return script.run_folder(script.parse_args(["--env_id", "Ant-v5", *typed.split()]))
@@ -45,6 +57,7 @@ def test_only_seeds_of_one_experiment_share_a_folder(script, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["../../up", 'a:b*c?"<>|\\', "é" * 400, "$(x) y."])
+@over(SCRIPTS)
 def test_any_name_is_one_safe_folder(script, name):
     args = script.parse_args(["--exp_name", name, "--env_id", "toy_envs:toys/Counter-v0"])
     _, task, experiment, _ = script.run_folder(args).parts
@@ -52,6 +65,7 @@ def test_any_name_is_one_safe_folder(script, name):
     assert re.fullmatch(r"\w[\w-]*", experiment) and len(experiment.encode()) < 255
 
 
+@over(SCRIPTS)
 def test_a_run_is_replaced_only_on_request(script):
     train(script, "--keep_policies")
     Path("run/notes.txt").write_text("mine")
@@ -67,18 +81,21 @@ def test_a_run_is_replaced_only_on_request(script):
 
 
 @pytest.mark.parametrize("name", ["config.json", "policy.pt", "events.out.tfevents.1"])
+@over(SCRIPTS)
 def test_files_of_other_programs_are_never_replaced(script, name):
     Path(name).write_text('{"mine": 1}')
     assert name in refusal(script, flags(script, "--run_dir . --overwrite"))
     assert Path(name).read_text() == '{"mine": 1}'
 
 
+@over(SCRIPTS)
 def test_a_held_folder_is_refused_until_it_is_free(script):
     with script.Run(settings(script, "--run_dir run"), torch.device("cpu")):
         assert "another process" in refusal(script, flags(script, "--run_dir run --overwrite"))
     assert train(script)["eval_return"] == 15
 
 
+@over(SCRIPTS)
 def test_best_policy_is_that_of_the_best_evaluation(script, monkeypatch):
     scores = iter([1.0, 5.0, 2.0, 3.0])
     monkeypatch.setattr(script, "evaluate", lambda *_: ([next(scores)], []))
@@ -87,6 +104,7 @@ def test_best_policy_is_that_of_the_best_evaluation(script, monkeypatch):
     assert result["eval_return"] == 3
 
 
+@over(SCRIPTS)
 def test_reward_stop_needs_two_in_a_row_and_takes_zero(script, monkeypatch):
     scores = iter([1.0, -1.0, 0.0, 0.0, 9.0])
     monkeypatch.setattr(script, "evaluate", lambda *_: ([next(scores)], []))
@@ -94,6 +112,7 @@ def test_reward_stop_needs_two_in_a_row_and_takes_zero(script, monkeypatch):
     assert result["steps"] == 256
 
 
+@over(GRADIENT_SCRIPTS)
 def test_init_from_starts_at_the_weights_and_normaliser(script):
     train(script, "--env_id Pendulum-v1 --run_dir first")
     for source in "first", "first/best_policy.pt", "first/checkpoint.pt":
@@ -110,12 +129,14 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
+@over(SCRIPTS)
 def test_pickled_code_is_never_run(script):
     torch.save({"format": 1, "agent": Trap()}, "trap.pt")
     assert "not a run's file" in refusal(script, flags(script, "--init_from trap.pt"))
     assert os.listdir() == ["trap.pt"]
 
 
+@over(SCRIPTS)
 def test_a_newer_format_is_refused(script):
     train(script)
     Path("run/config.json").write_text(json.dumps(read("run/config.json") | {"format": 2}))

@@ -116,6 +116,26 @@ class Aim(gym.Env):
         return np.float32([side]), -float(miss), True, False, {}
 
 
+class Mirror(gym.Env):
+    """The best action, worth 0, is side * x, for a side that holds all episode: not linear.
+
+    Where the sides are equally frequent, the best linear policy says 0, for a return of -10.
+    """
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = np.float32([self.np_random.choice([-1, 1]), 1])
+        return self.obs, {}
+
+    def step(self, action):
+        side, x = self.obs
+        self.obs = np.float32([side, -x])
+        return self.obs, -float((action[0] - side * x) ** 2), False, False, {}
+
+
 def pausing_hopper():
     """With TOY_PAUSE set it is slow, so that a test can stop its run half-way."""
 
@@ -124,10 +144,11 @@ def pausing_hopper():
             time.sleep(float(os.environ["TOY_PAUSE"]))
         return reward
 
-    return gym.wrappers.TransformReward(gym.make("Hopper-v5"), pause)
+    return gym.wrappers.TransformReward(gym.make("Hopper-v5", max_episode_steps=23), pause)
 
 
 for each in Counter, Nested, Fork, Aim:
     gym.register(f"{each.__name__}-v0", each)
+gym.register("Mirror-v0", Mirror, max_episode_steps=10)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)

@@ -1,0 +1,1348 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "numpy", "tensorboard", "tqdm"]
+# ///
+"""Augmented Random Search (ARS, arXiv 1803.07055), from zero or to fine-tune any policy file.
+
+    python ars.py --env_id Swimmer-v5 --total_time_steps 2e6
+    python ars.py --env_id Hopper-v4 --init_from runs/Hopper-v4/<a run of any script>/seed_1
+    tensorboard --logdir runs
+
+ARS needs no gradient. It nudges the weights both ways along random directions, plays an episode
+with each, and steps along the directions that did best. The method is `ars_step`, and the loop is
+`train`.
+"""
+
+import argparse
+import copy
+import difflib
+import hashlib
+import json
+import math
+import multiprocessing.connection
+import os
+import pickle
+import re
+import shlex
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from types import UnionType
+from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_origin
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from torch.utils.tensorboard.summary import text as text_summary
+from tqdm import tqdm
+
+ALGORITHM = "ars"
+
+# --- Settings -------------------------------------------------------------------------------------
+
+# The named tasks' rows, but for Swimmer's, come from the ARS authors and RL Baselines3 Zoo.
+BY_TASK = "step_size", "noise", "num_directions", "top_directions", "shift"
+TASK_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "HalfCheetah": ((0.02,), (0.03,), 32, 4, 0.0),
+    "Hopper": ((0.01,), (0.025,), 8, 4, 1.0),
+    "Walker2d": ((0.03,), (0.025,), 40, 30, 1.0),
+    "Ant": ((0.015,), (0.025,), 60, 20, 1.0),
+    "Humanoid": ((0.02,), (0.0075,), 230, 230, 5.0),
+    "Swimmer": ((0.05,), (0.1,), 8, 4, 0.0),
+    "other tasks": ((0.02,), (0.03,), 16, 8, 0.0),
+    "fine-tuning": ((0.02, 0.002), (0.025, 0.0025), 64, 64, 0.0),
+}
+
+
+def flag(default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "") -> Any:
+    """A setting with its help text and its range. `group` starts a new section of --help."""
+    about = {"text": text, "low": low, "high": high, "group": group}
+    return field(default_factory=lambda: copy.copy(default), metadata=about)
+
+
+@dataclass
+class Args:
+    env_id: str = flag("HalfCheetah-v4", "a Gymnasium id, or module:Name-v0", group="task")
+    env_kwargs: dict[str, Any] = flag({}, "a JSON object for gym.make")
+    seed: int = flag(1, "every random stream derives from it")
+    total_time_steps: int = flag(10_000_000, "env steps; the last iteration is played out", low=1)
+
+    step_size: tuple[float, ...] = flag((), "a schedule", group="ARS (by task: see above)")
+    noise: tuple[float, ...] = flag((), "a schedule of the size of a nudge", low=1e-9)
+    num_directions: int = flag(None, "directions in an iteration, each played both ways", low=1)
+    top_directions: int = flag(None, "the best of them, which make the step", low=1)
+    shift: float = flag(None, "taken off each step's reward in training", low=-1e15)
+
+    norm_obs: bool = flag(True, "standardise observations (V2); False is V1", group="policy")
+    hidden_sizes: tuple[int, ...] = flag((), "layers of an MLP in place of a linear policy", low=1)
+    activation: Literal["tanh", "relu", "elu", "silu"] = flag("tanh", "after each hidden layer")
+    init_from: str = flag("", "fine-tune this run folder or policy file, of any script")
+    trainable: Literal["last", "all"] = flag(None, "the layers to search; last when fine-tuning")
+    num_experts: int = flag(1, "policies that a learned gate switches between", low=1, high=1000)
+
+    postprocessor: Literal["none", "variation_dim", "mesh_dim", "mesh_dim_upper"] = flag(
+        "none", "divide returns by this dimension of the trajectory", group="gait"
+    )
+    variation_order: float = flag(1.0, "variation_dim: the power of the distances", low=0.1, high=8)
+    transient_steps: int = flag(200, "mesh_dim: steps of each episode to leave out")
+
+    eval_every: int = flag(500_000, "steps between evaluations; 0: at the end", group="evaluation")
+    eval_episodes: int = flag(10, "episodes in one evaluation", low=1)
+    keep_policies: bool = flag(False, "keep the policy of every evaluation")
+    reward_stop: float | None = flag(None, "stop when two evaluations in a row reach it", low=-1e15)
+
+    exp_name: str = flag(Path(__file__).stem, "starts the folder's name", group="run folder")
+    run_dir: str = flag("", "a folder in place of runs/<env>/<name>-<hash>/seed_<n>")
+    resume: bool = flag(False, "continue the run in the folder, or start it")
+    overwrite: bool = flag(False, "replace the run in the folder")
+    checkpoint_secs: float = flag(300.0, "seconds between checkpoints; 0 saves none")
+    track: bool = flag(False, "mirror the curves to Weights & Biases")
+
+    cuda: bool = flag(True, "train the experts' gate on the GPU, if any", group="machine")
+    torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
+    torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
+    num_workers: int | None = flag(None, "processes that play envs; unset: one for each core")
+
+    def __post_init__(self) -> None:
+        row = dict(zip(BY_TASK, TASK_DEFAULTS[self.task], strict=True))
+        directions = self.num_directions or row["num_directions"]
+        row["top_directions"] = math.ceil(
+            row["top_directions"] * directions / row["num_directions"]
+        )
+        row["trainable"] = "last" if self.init_from else "all"
+        for name, value in row.items():
+            if getattr(self, name) in (None, ()):
+                setattr(self, name, value)
+
+    @property
+    def task(self) -> str:
+        """The row of TASK_DEFAULTS that applies."""
+        name = re.sub(r".*[:/]|-v\d+$", "", self.env_id)
+        return "fine-tuning" if self.init_from else name if name in TASK_DEFAULTS else "other tasks"
+
+
+def as_flags(values: Iterable[Any]) -> str:
+    words = (" ".join(f"{number:g}" for number in np.ravel(value)) for value in values)
+    return " ".join(f"--{name} {word}" for name, word in zip(BY_TASK, words, strict=True))
+
+
+__doc__ = f"{__doc__}\nDefaults by task:\n"
+__doc__ += "\n".join(f"  {task:12} {as_flags(row)}" for task, row in TASK_DEFAULTS.items())
+
+# --- The method -----------------------------------------------------------------------------------
+
+
+def ars_step(directions: np.ndarray, returns: np.ndarray, top: int, size: float) -> np.ndarray:
+    """The change of the weights, from directions [n, weights] and their returns [n, (+, -)]."""
+    best = np.argsort(-returns.max(1), kind="stable")[:top]
+    if len(best) == 0 or np.ptp(returns[best]) == 0:
+        return np.zeros(directions.shape[1])
+    plus, minus = returns[best].T
+    return size / (len(best) * returns[best].std()) * (plus - minus) @ directions[best]
+
+
+def perceptron(sizes: Sequence[int], activation: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        layers += [nn.Linear(inputs, outputs), ACTIVATIONS[activation]()]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
+
+
+class Expert(nn.Module):
+    """A network with its own normaliser. Plain ARS has one. The network may be any module."""
+
+    def __init__(self, network: nn.Sequential, obs_moments: "Moments") -> None:
+        super().__init__()
+        self.network, self.obs_moments = network, obs_moments
+
+    def searched(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def get_weights(self) -> np.ndarray:
+        return to_numpy(nn.utils.parameters_to_vector(self.searched()))
+
+    def set_weights(self, weights: np.ndarray) -> None:
+        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.searched())
+
+
+class Agent(nn.Module):
+    iteration: Tensor
+
+    def __init__(self, args: Args, env: "Env") -> None:
+        super().__init__()
+        self.action_space = env.action_space
+        self.register_buffer("iteration", torch.tensor(0))
+        self.squash, self.gate = False, None
+        if args.init_from:
+            self.experts, self.gate, self.squash = load_experts(args, env)
+        else:
+            self.experts = [new_expert(args, env) for _ in range(args.num_experts)]
+        if args.num_experts > 1 and self.gate is None:
+            classifier = perceptron([env.obs_size, 32, 32, args.num_experts], "relu")
+            self.gate = Expert(classifier, Moments(env.obs_size))
+        for index, expert in enumerate(self.experts):
+            self.add_module(f"expert_{index}", expert)
+            if args.trainable == "last":
+                expert.network[:-1].requires_grad_(False)
+
+
+def new_expert(args: Args, env: "Env") -> Expert:
+    sizes = [env.obs_size, *args.hidden_sizes, gym.spaces.flatdim(env.action_space)]
+    network = perceptron(sizes, args.activation)
+    weight, bias = network[-1].parameters()
+    nn.init.zeros_(weight)
+    nn.init.zeros_(bias).requires_grad = bool(args.hidden_sizes)  # a linear policy has no bias
+    return Expert(network, Moments(env.obs_size))
+
+
+# --- Options: plain ARS uses none of these --------------------------------------------------------
+
+
+def load_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, bool]:
+    """--init_from: a policy file's networks, its gate, and whether it squashes its outputs."""
+    source = find_initial_file(args) or run_folder(args) / "policy.pt"
+    policy, actions = load(source), gym.spaces.flatdim(env.action_space)
+    if "networks" not in policy:
+        raise RunError(f"--init_from needs a policy file, such as policy.pt, and {source} is none")
+    networks, (head, *other_heads) = policy["networks"], policy["heads"]
+    sizes = len(networks[0]["mean"]), head["low"].numel() if "low" in head else 0
+    if other_heads or sizes != (env.obs_size, actions):
+        raise RunError(f"{source} is for {policy['env_id']}, and does not fit {args.env_id}")
+    if len(networks) not in (1, args.num_experts):
+        raise RunError(f"{source} holds {len(networks)} experts: add --num_experts {len(networks)}")
+    experts = [rebuild(networks[i % len(networks)], actions) for i in range(args.num_experts)]
+    gate = rebuild(policy["gate"], args.num_experts) if policy.get("gate") else None
+    return experts, gate, head["kind"] == "squash"
+
+
+def rebuild(description: dict[str, Any], outputs: int) -> Expert:
+    """The inverse of Network.describe. Further outputs, such as SAC's deviations, are dropped."""
+    moments = Moments(len(description["mean"]), description["clip"])
+    moments.merge_moments(1, description["mean"].double(), description["std"].double() ** 2)
+    network = nn.Sequential()
+    for layer in description["layers"]:
+        if layer["kind"] == "linear":
+            linear = nn.Linear(*reversed(layer["weight"].shape))
+            linear.load_state_dict({"weight": layer["weight"], "bias": layer["bias"]})
+        network.append(linear if layer["kind"] == "linear" else ACTIVATIONS[layer["kind"]]())
+    return Expert(network, moments)
+
+
+class GateLearner:
+    """--num_experts: teaches the gate which expert won from each state."""
+
+    def __init__(self, gate: Expert, device: torch.device) -> None:
+        self.gate, self.device = gate.to(device), device
+        self.optimizer = torch.optim.Adam(gate.parameters(), 1e-3, fused=True)
+
+    def update(self, states: list[np.ndarray], winners: np.ndarray) -> dict[str, float]:
+        obs = torch.from_numpy(np.concatenate(states)).to(self.device)
+        labels = torch.from_numpy(winners.repeat([len(each) for each in states])).to(self.device)
+        self.gate.obs_moments.merge(obs)
+        obs, history = self.gate.obs_moments(obs), []
+        for _ in range(5):
+            for rows in torch.randperm(len(obs)).to(self.device).split(64):
+                loss = nn.functional.cross_entropy(self.gate.network(obs[rows]), labels[rows])
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+                history.append({"losses/gate_loss": loss.detach()})
+        return summarise(history)
+
+
+def variation_dimension(states: np.ndarray, order: float) -> float:
+    """1 for a smooth path, 1.5 for a random walk, 2 for noise."""
+    near, far = (np.mean(np.abs(states[lag:] - states[:-lag]) ** order) for lag in (1, 2))
+    return float(np.clip(2 - np.log2(max(far / near, 1e-9)) / order, 1, 2)) if near else 1.0
+
+
+def mesh_dimension(states: np.ndarray, upper: bool) -> float:
+    """How fast the number of visited cells grows as the cells shrink."""
+
+    def count_distinct(rows: np.ndarray) -> int:
+        return len({row.tobytes() for row in rows + 0.0})  # adding 0 turns -0 into 0
+
+    def count_cells(power: int) -> int:
+        return count_distinct(np.round(states / (0.01 * 1.5**power)))
+
+    counts, plateau = {0: count_cells(0)}, 0.8 * count_distinct(states)
+    while counts[coarsest := max(counts)] > 1:
+        counts[coarsest + 1] = count_cells(coarsest + 1)
+    while counts[finest := min(counts)] < plateau:
+        counts[finest - 1] = count_cells(finest - 1)
+    powers = [power for power in sorted(counts) if counts[power] < plateau]
+    if len(powers) < 2:
+        return 0.0
+    x, y = math.log(1.5) * np.array(powers), -np.log([counts[power] for power in powers])
+    return float((np.diff(y) / np.diff(x)).max() if upper else np.polyfit(x, y, 1)[0])
+
+
+def shape_return(
+    args: Args, score: float, states: np.ndarray, network: "Network"
+) -> tuple[float, float]:
+    """--postprocessor: a return that favours regular gaits, and the episode's dimension."""
+    if args.postprocessor == "variation_dim":
+        largest, measure = 2.0, partial(variation_dimension, order=args.variation_order)
+    else:
+        states = (states[args.transient_steps :] - network.mean) / network.std
+        largest = max(1, states.shape[1] / 2)
+        measure = partial(mesh_dimension, upper=args.postprocessor == "mesh_dim_upper")
+    dimension = measure(states) if len(states) >= 3 else largest
+    factor = min(max(dimension, 1), largest)
+    return score / factor if score > 0 else score * factor, dimension
+
+
+# --- Collecting experience ------------------------------------------------------------------------
+
+
+class Policy:
+    """The agent as it is now, or one expert of it: what workers and evaluations play."""
+
+    def __init__(self, agent: Agent, only: int | None = None) -> None:
+        experts = agent.experts if only is None else [agent.experts[only]]
+        self.networks = [Network(expert.obs_moments, expert.network) for expert in experts]
+        gate = agent.gate if only is None else None
+        self.gate = Network(gate.obs_moments, gate.network) if gate else None
+        self.space, self.squash = agent.action_space, agent.squash
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:  # one row
+        outputs = self.networks[self.gate(obs).argmax() if self.gate else 0](obs)
+        if not self.squash:
+            return outputs
+        low, high = self.space.low.ravel(), self.space.high.ravel()
+        return stretch(np.tanh(outputs[:, : len(low)]), low, high)  # SAC's deviations come after
+
+    def describe(self) -> dict[str, Any]:
+        """This policy's part of the policy file."""
+        kind = "squash" if self.squash else "clip"
+        head = {"kind": kind, "key": None, "low": self.space.low, "high": self.space.high}
+        policy = {"networks": [network.describe() for network in self.networks], "heads": [head]}
+        return policy | ({"gate": self.gate.describe()} if self.gate else {})
+
+
+def to_env_action(space: Any, action: np.ndarray) -> Any:
+    return clip_to(space, action)
+
+
+class Trial(NamedTuple):
+    """One episode of one nudged expert."""
+
+    score: float  # the env's own return
+    fitness: float  # after the shift and the postprocessor
+    dimension: float
+    length: int
+    mean: np.ndarray  # of the observations
+    var: np.ndarray
+    states: np.ndarray  # empty without a gate, which alone needs them
+
+
+class TrialPlayer:
+    """An env and a copy of the agent. Each worker holds one, and plays an episode at a time."""
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.agent, self.env = args, copy.deepcopy(agent), Env(args)
+
+    def play(self, index: int, weights: np.ndarray, moments: np.ndarray, seed: int) -> Trial:
+        args, env, expert = self.args, self.env, self.agent.experts[index]
+        expert.set_weights(weights)
+        expert.obs_moments.mean, expert.obs_moments.var = torch.tensor(moments)
+        policy, visited, ended = Policy(self.agent, only=index), [], False
+        env.reset(seed)
+        while not ended and env.length < LONGEST_EPISODE:
+            visited.append(env.obs)
+            ended = env.step(policy(env.obs[None])[0])[-1]
+
+        states = np.array(visited, np.float64)
+        fitness, dimension = env.score - args.shift * env.length, math.nan
+        if args.postprocessor != "none":
+            fitness, dimension = shape_return(args, fitness, states, policy.networks[0])
+        for_gate = (states if args.num_experts > 1 else states[:0]).astype(np.float32)
+        moments_seen = states.mean(0), states.var(0)
+        return Trial(env.score, fitness, dimension, env.length, *moments_seen, for_gate)
+
+
+def plan_trials(args: Args, agent: Agent, noise: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+    """Directions [experts, directions, weights], and a job for each sign of each of them."""
+    iteration, jobs = int(agent.iteration), []
+    rng = np.random.default_rng(derive_seed(args.seed, iteration))
+    shape = args.num_experts, args.num_directions, len(agent.experts[0].get_weights())
+    directions = rng.standard_normal(shape, np.float32)
+    for index, expert in enumerate(agent.experts):
+        weights = expert.get_weights()
+        moments = np.array([to_numpy(expert.obs_moments.mean), to_numpy(expert.obs_moments.var)])
+        for i, direction in enumerate(directions[index]):
+            seed = derive_seed(args.seed, iteration, i)  # the same for both signs and all experts
+            jobs += [
+                (index, weights + nudge * direction, moments, seed) for nudge in (noise, -noise)
+            ]
+    return directions, jobs
+
+
+# --- The update -----------------------------------------------------------------------------------
+
+
+def update(
+    args: Args, agent: Agent, directions: np.ndarray, trials: list[Trial], step_size: float
+) -> tuple[np.ndarray, list[Trial]]:
+    """Step each expert on the seeds that it won. Return each seed's winner and best trial."""
+    places = np.arange(len(trials)).reshape(args.num_experts, args.num_directions, 2)
+    returns = np.array([trial.fitness for trial in trials])[places]
+    winners = returns.max(2).argmax(0)  # a lone expert wins every seed
+    for index, expert in enumerate(agent.experts):
+        won = winners == index
+        step = ars_step(directions[index, won], returns[index, won], args.top_directions, step_size)
+        expert.set_weights(expert.get_weights() + step)
+        if args.norm_obs and not args.init_from:
+            for trial in (trials[place] for place in places[index, won].flat):
+                mean, var = torch.tensor(trial.mean), torch.tensor(trial.var)
+                expert.obs_moments.merge_moments(trial.length, mean, var)
+    agent.iteration += 1
+    best = [places[winner, i, returns[winner, i].argmax()] for i, winner in enumerate(winners)]
+    return winners, [trials[place] for place in best]
+
+
+# --- Training -------------------------------------------------------------------------------------
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train to the end of the budget, and return what result.json holds."""
+    device = set_up_torch(args)
+    device = device if args.num_experts > 1 else torch.device("cpu")
+    with closing(Env(args)) as env:
+        check_settings(args, env)
+        agent = Agent(args, env)
+    episodes = 2 * args.num_directions * args.num_experts
+    check_memory(6 * episodes * (100 + len(agent.experts[0].get_weights())), "--num_directions")
+
+    with Run(args, device) as run:
+        if run.result:
+            return run.result
+        taken = as_flags(getattr(args, name) for name in BY_TASK)
+        say(f"With the defaults for {args.task} where none was given: {taken}")
+        say("ARS has no gradient step to put on a GPU: only a gate between experts goes there.")
+        num_workers = count_workers(args.num_workers, episodes)
+        players = [partial(TrialPlayer, args, copy.deepcopy(agent))] * max(num_workers, 1)
+        workers = run.enter_context(closing(Workers(players, in_process=num_workers == 0)))
+        gate = GateLearner(agent.gate, device) if agent.gate else None
+        run.start(Policy, agent=agent, **({"optimizer": gate.optimizer} if gate else {}))
+        if args.init_from and not run.progress.evaluations:
+            run.evaluate()  # the return to beat
+
+        while run.has_room_for(1):
+            progress = run.steps / args.total_time_steps
+            noise, step_size = (
+                interpolate(args.noise, progress),
+                interpolate(args.step_size, progress),
+            )
+            directions, jobs = plan_trials(args, agent, noise)
+            trials = []
+            for trial in workers.map("play", jobs):
+                trials.append(trial)
+                run.bar.update(trial.length)
+                run.stop_if_asked()  # nothing has changed yet, so --resume plays these again
+            winners, best = update(args, agent, directions, trials, step_size)
+            figures = {"charts/learning_rate": step_size, "charts/noise": noise}
+            if gate:
+                figures |= gate.update([trial.states for trial in best], winners)
+            report(args, run, trials, figures)
+        return run.finish()
+
+
+def report(args: Args, run: "Run", trials: list[Trial], figures: dict[str, float]) -> None:
+    """The curves count an iteration's episodes one after another."""
+    episodes, steps = [], 0
+    for trial in trials:
+        steps += trial.length
+        episodes.append(Episode(run.steps + steps, trial.score, trial.length))
+    if args.postprocessor != "none":
+        figures["charts/dimension"] = float(np.mean([trial.dimension for trial in trials]))
+    starting_up = run.steps == 0 and steps < args.total_time_steps
+    run.advance(steps, episodes, figures, warm_up=starting_up)
+
+
+def check_settings(args: Args, env: "Env") -> None:
+    if not is_continuous(env.action_space):
+        raise RunError(
+            f"--env_id {args.env_id} has the action space {env.action_space}, and ARS needs a Box "
+            "of floats: ppo_continuous.py also takes discrete actions"
+        )
+    if args.top_directions > args.num_directions:
+        raise RunError(f"--top_directions cannot pass --num_directions ({args.num_directions})")
+    check_memory(16 * args.num_experts * count_weights(env, args.hidden_sizes), "--hidden_sizes")
+
+
+# --- Plumbing: the same in every script, and nothing about the method. You may stop reading. ------
+
+FORMAT = 1  # of config.json and of every .pt file
+LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+class RunError(Exception):
+    """A mistake or a failure that one line explains."""
+
+
+def say(message: str) -> None:
+    tqdm.write(message)
+    sys.stdout.flush()
+
+
+class Moments(nn.Module):
+    """A running mean and deviation. Calling it standardises and clips."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, size: int, clip: float = math.inf) -> None:
+        super().__init__()
+        self.clip = clip
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
+
+    def merge(self, samples: np.ndarray | Tensor) -> None:
+        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        mean = rows.mean(0)
+        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
+
+    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
+        self.mean += share * shift
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+
+
+class Network:
+    """A normaliser and a module, copied to NumPy, where a few rows cost far less than in torch."""
+
+    def __init__(self, moments: Moments, module: nn.Module) -> None:
+        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
+        self.clip = float(moments.clip)
+        self.layers = describe_layers(module)
+        known = all(layer["kind"] != "unknown" for layer in self.layers)
+        self.module = None if known else copy.deepcopy(module).cpu()
+        self.shares_weights = known and moments.mean.is_cpu  # then it follows the module's steps
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        # Rows go through one by one: a product of many rounds differently for each row count.
+        x = (obs[:, None] - self.mean) / self.std
+        if self.clip < math.inf:
+            x = np.minimum(np.maximum(x, -self.clip), self.clip)
+        if self.module is not None:
+            with torch.no_grad():
+                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
+        for layer in self.layers:
+            if layer["kind"] == "linear":
+                x = x @ layer["weight"].T + layer["bias"]
+            else:
+                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
+        return x[:, 0]
+
+    def describe(self) -> dict[str, Any] | None:
+        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
+        return description if self.module is None else None
+
+
+def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
+    """Only exact types are known: a subclass or a hook may compute anything."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return [{"kind": "unknown"}]
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in describe_layers(child)]
+    if type(module) is nn.Linear and module.bias is not None:
+        return [
+            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
+        ]
+    for name, activation in ACTIVATIONS.items():
+        if type(module) is activation and getattr(module, "alpha", 1) == 1:
+            return [{"kind": name}]
+    return [{"kind": "unknown"}]
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def interpolate(schedule: Sequence[float], progress: float) -> float:
+    """A schedule's values are spread evenly over the run, and joined by straight lines."""
+    return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
+
+
+def stretch(unit: Any, low: Any, high: Any) -> Any:
+    """From between -1 and 1 to between the bounds."""
+    return low + (unit + 1) / 2 * (high - low)
+
+
+def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
+    summary = {}
+    for tag in history[0]:
+        values = torch.stack([figures[tag] for figures in history]).float()
+        reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
+        summary[tag] = reduce().item()
+    return summary
+
+
+# Envs
+
+
+def make_env(args: Args) -> gym.Env:
+    mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # an installed command does not look here by itself
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")
+            return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs)
+    except Exception as error:
+        name = args.env_id.rpartition(":")[2]
+        nearest = difflib.get_close_matches(name, gym.registry.keys() - {name}, n=1)
+        if isinstance(error, gym.error.UnregisteredEnv) and nearest:
+            raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
+        cause = f"{type(error).__name__}: {error}"
+        if type(error) is ImportError and nearest:  # a version that Gymnasium has retired
+            cause += f" The nearest other id is {nearest[0]}."
+        kwargs = f" with --env_kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
+        raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
+
+
+def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
+    """Half the cost of np.clip, which counts at every step."""
+    return np.minimum(
+        np.maximum(action.reshape(space.shape), space.low), space.high, dtype=space.dtype
+    )
+
+
+def is_continuous(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
+
+
+class Env:
+    """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
+
+    def __init__(self, args: Args) -> None:
+        self.env = make_env(args)
+        self.obs_space: Any = self.env.observation_space
+        self.action_space: Any = self.env.action_space
+        if not self.obs_space.is_np_flattenable:
+            raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
+        self.obs_size = gym.spaces.flatdim(self.obs_space)
+
+    def reset(self, seed: int) -> None:
+        self.length, self.score = 0, 0.0
+        obs, self.info = self.env.reset(seed=seed)
+        self.observe(obs, 0.0)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        """The next observation, the reward, and whether the episode terminated, and ended."""
+        env_action = to_env_action(self.action_space, action)
+        obs, reward, terminated, truncated, self.info = self.env.step(env_action)
+        self.length += 1
+        self.observe(obs, reward := float(reward))
+        return self.obs, reward, bool(terminated), bool(terminated or truncated)
+
+    def observe(self, obs: Any, reward: float) -> None:
+        if type(self.obs_space) is not gym.spaces.Box:
+            obs = gym.spaces.flatten(self.obs_space, obs)
+        self.obs = np.array(obs, np.float32).ravel()  # a copy: the env may reuse its array
+        self.score += reward
+        if not (math.isfinite(reward) and math.isfinite(np.vdot(self.obs, self.obs))):  # one call
+            cause = "observation" if math.isfinite(reward) else "reward"
+            raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class Episode(NamedTuple):
+    step: int  # of the whole run, when the episode ended
+    score: float
+    length: int
+
+
+def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[list[float], ...]:
+    """Each episode's return, and its success where the env reports it. Episode i has seed i."""
+    scores, successes = [], []
+    with closing(Env(args)) as env:
+        for seed in range(args.eval_episodes):
+            env.reset(seed)
+            ended = False
+            while not ended and env.length < LONGEST_EPISODE:
+                *_, ended = env.step(policy(env.obs[None])[0])
+            scores.append(env.score)
+            if (success := env.info.get("is_success", env.info.get("success"))) is not None:
+                successes.append(float(success))
+    return scores, successes
+
+
+# Worker processes
+
+
+class Workers:
+    """Processes that each build one object and call its methods on request."""
+
+    def __init__(self, builders: Sequence[Callable[[], Any]], in_process: bool) -> None:
+        self.local = builders[0]() if in_process else None
+        self.processes: dict[Any, multiprocessing.Process] = {}
+        for build in [] if in_process else builders:
+            ours, theirs = multiprocessing.Pipe()
+            self.processes[ours] = multiprocessing.Process(target=serve, args=(theirs, build))
+            self.processes[ours].start()
+            theirs.close()  # so that a worker's death reads as the end of its pipe
+
+    def map(self, method: str, jobs: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """Results in order. Worker i starts with job i, and takes the next one when it is free."""
+        if not self.processes:
+            yield from (getattr(self.local, method)(*job) for job in jobs)
+            return
+        free, waiting = list(self.processes), list(enumerate(jobs))
+        busy, results = dict[Any, int](), dict[int, Any]()
+        for wanted in range(len(jobs)):
+            while wanted not in results:
+                try:
+                    while free and waiting:
+                        pipe, (index, job) = free.pop(0), waiting.pop(0)
+                        pipe.send_bytes(pickle.dumps((method, job), protocol=5))
+                        busy[pipe] = index
+                    ready: list[Any] = multiprocessing.connection.wait(list(busy))
+                    pipe = ready[0]
+                    results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
+                    free.append(pipe)
+                except (EOFError, OSError) as error:
+                    self.processes[pipe].join(timeout=5)
+                    code = self.processes[pipe].exitcode
+                    raise RunError(f"a worker process died with exit code {code}") from error
+            if isinstance(results[wanted], RunError):
+                raise results[wanted]
+            yield results.pop(wanted)
+
+    def close(self) -> None:
+        for pipe, process in self.processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def serve(pipe: Any, build: Callable[[], Any]) -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)  # the parent needs its workers while it saves
+    torch.set_num_threads(1)
+    np.random.seed()  # forked envs that use NumPy's global stream must not all draw the same
+    worker = None
+    while True:
+        method, job = pickle.loads(pipe.recv_bytes())
+        try:
+            worker = worker or build()
+            result = getattr(worker, method)(*job)
+        except RunError as error:
+            result = error
+        pipe.send_bytes(pickle.dumps(result, protocol=5))
+
+
+def count_workers(requested: int | None, most: int) -> int:
+    if requested is not None:
+        return min(requested, most)
+    useful = min(count_cores(), most)
+    return useful if useful > 1 else 0
+
+
+# The machine
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def derive_seed(seed: int, *stream: int) -> int:
+    """The seed of one stream of a run. Its top bit is set, so it is no evaluation's seed."""
+    return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1)[0]) | 2**31
+
+
+def set_up_torch(args: Args) -> torch.device:
+    torch.manual_seed(derive_seed(args.seed))
+    torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
+    # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def count_weights(env: Env, sizes: Sequence[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
+
+
+def check_memory(needed: int, flags: str) -> None:
+    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > memory:
+        raise RunError(
+            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
+            f"{memory / 1e9:,.1f} GB: lower {flags}"
+        )
+
+
+# Files
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    temporary = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError
+        raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    def portable(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: portable(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [portable(item) for item in value]
+        return torch.as_tensor(value).cpu() if isinstance(value, np.ndarray | Tensor) else value
+
+    with replacing(path) as file:
+        torch.save(portable({"format": FORMAT, "algorithm": ALGORITHM} | content), file)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """What a run stored in a .pt file or in config.json."""
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        newer = content["format"] > FORMAT
+    except Exception as error:
+        cause = "is cut off, damaged or not a run's file" if path.exists() else "does not exist"
+        raise RunError(f"{path} {cause}") from error
+    if newer:
+        raise RunError(f"{path} has format {content['format']}: it needs a newer script")
+    return content
+
+
+def restore(part: Any, state: Any, source: Path) -> None:
+    if isinstance(part, torch.optim.Optimizer):  # its settings belong to this device
+        state["param_groups"] = part.state_dict()["param_groups"]
+    try:
+        part.load_state_dict(state)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise RunError(f"{source} does not fit this script, env and sizes: {cause}") from error
+
+
+def find_initial_file(args: Args) -> Path | None:
+    if not args.init_from or (args.resume and (run_folder(args) / "checkpoint.pt").exists()):
+        return None
+    path = Path(args.init_from).expanduser()
+    for file in path / "policy.pt", path / "checkpoint.pt", path:
+        if file.is_file():
+            return file
+    raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
+
+
+# The run folder
+
+SCRIPT = Path(__file__).read_text(encoding="utf-8")
+RUN_FILES = "result.json checkpoint.pt policy.pt best_policy.pt policies/step_*.pt".split()
+RUN_FILES += ["events.out.tfevents.*", "script-????????.py"]
+# Every other flag is a learning setting: it names the folder, and cannot change on --resume.
+BOOKKEEPING = "exp_name run_dir resume overwrite checkpoint_secs track keep_policies".split()
+BOOKKEEPING += "eval_every eval_episodes cuda cuda_graphs torch_deterministic".split()
+BOOKKEEPING += ["torch_threads", "num_workers"]
+
+
+def learning_settings(args: Args) -> dict[str, Any]:
+    settings = json.loads(json.dumps(asdict(args)))  # as config.json holds them
+    return {name: value for name, value in settings.items() if name not in BOOKKEEPING}
+
+
+def digest(*things: Any) -> str:
+    return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def experiment_hash(args: Args) -> str:
+    return digest(SCRIPT, learning_settings(args) | {"seed": None})
+
+
+def safe_name(text: str) -> str:
+    return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
+
+
+def experiment_name(args: Args) -> str:
+    defaults = learning_settings(Args(env_id=args.env_id, seed=args.seed))
+    name = args.exp_name
+    for key, value in learning_settings(args).items():
+        if value != defaults[key]:
+            name += f",{key}={safe_name(str(value).replace(', ', '_'))}"
+    return name
+
+
+def run_folder(args: Args) -> Path:
+    if args.run_dir:
+        return Path(args.run_dir).expanduser()
+    experiment = f"{safe_name(experiment_name(args))}-{experiment_hash(args)}"
+    return Path("runs", safe_name(args.env_id), experiment, f"seed_{args.seed}")
+
+
+def lock_folder(folder: Path) -> sqlite3.Connection:
+    """SQLite's lock is the portable one in the standard library. It ends with the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = sqlite3.connect(folder / ".lock", timeout=0)
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except (OSError, sqlite3.Error) as error:
+        cause = "another process is training there" if "is locked" in str(error) else error
+        raise RunError(f"cannot use {folder}: {cause}; choose another --run_dir") from error
+    return lock
+
+
+def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
+    """Refuse to harm what the folder holds. Return its run's result, if that is final."""
+    if not (folder / "config.json").exists():
+        if others := [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
+            raise RunError(f"{others[0]} is not from one of our runs: choose another --run_dir")
+        return None
+    config = load(folder / "config.json")
+    if args.resume == args.overwrite:
+        raise RunError(
+            f"{folder} already holds a run: add one of --resume (to continue it), --overwrite "
+            "(to replace it) or another --exp_name or --run_dir"
+        )
+    if args.overwrite:
+        return None
+    if config["algorithm"] != ALGORITHM:
+        raise RunError(f"--resume: {folder} holds a run of {config['algorithm']}")
+    before = learning_settings(Args(env_id=args.env_id)) | config["args"]
+    longer = args.total_time_steps > before["total_time_steps"]
+    for name, value in learning_settings(args).items():
+        if value != before[name] and not (name == "total_time_steps" and longer):
+            raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
+    if config["script"] != f"script-{digest(SCRIPT)}.py":
+        say(f"Warning: the script has changed since this run's {folder / config['script']}")
+    if not (folder / "result.json").exists():
+        return None
+    if longer and not (folder / "checkpoint.pt").exists():
+        raise RunError(
+            f"{folder} has no checkpoint to train further: start from it with --init_from"
+        )
+    return None if longer else json.loads((folder / "result.json").read_bytes())
+
+
+def write_config(args: Args, folder: Path, device: torch.device) -> None:
+    commit = None
+    if shutil.which("git"):
+        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
+        commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or None
+    versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
+    script = f"script-{digest(SCRIPT)}.py"
+    config = {
+        "format": FORMAT,
+        "algorithm": ALGORITHM,
+        "name": experiment_name(args),
+        "hash": experiment_hash(args),
+        "script": script,
+        "args": asdict(args),
+        "versions": versions | {"python": sys.version.split()[0]},
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "git_commit": commit,
+    }
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    write_text(folder / script, SCRIPT)
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    seconds: float = 0.0
+    steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
+    steady_seconds: float = 0.0
+    episodes: list[Any] = field(default_factory=list)  # [step, return] over the last tenth
+    evaluations: list[Any] = field(default_factory=list)  # [step, mean, deviation]
+    event_sizes: dict[str, int] = field(default_factory=dict)
+
+
+class Run(ExitStack):
+    """A run's folder, curves, evaluations and checkpoints."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.device, self.folder = args, device, run_folder(args)
+        self.progress, self.stop_signal, self.stop_time = Progress(), 0, math.inf
+        self.clock = self.saved_at = time.perf_counter()
+        self.save_every = args.checkpoint_secs or math.inf
+        self.wandb = import_extra("wandb", "--track") if args.track else None
+        self.has_policy_file = True
+
+    def __enter__(self) -> Self:
+        with ExitStack() as unless_refused:
+            unless_refused.callback(lock_folder(self.folder).close)
+            self.result = check_folder(self.args, self.folder)
+            self.push(unless_refused.pop_all())
+        if self.result:
+            self.report(self.result)
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, RunError) and hasattr(self, "bar"):
+            raise RunError(f"{error}; the run stopped after step {self.steps}") from error
+
+    @property
+    def steps(self) -> int:
+        return self.progress.steps
+
+    def start(self, make_policy: Callable[[Any], Any], **parts: Any) -> None:
+        """Open the run. Checkpoints hold `parts`: anything with state_dict and load_state_dict."""
+        args, folder = self.args, self.folder
+        self.make_policy, self.parts = make_policy, parts
+        if args.resume and (folder / "checkpoint.pt").exists():
+            self.load_checkpoint(folder / "checkpoint.pt")
+        else:
+            for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
+                file.unlink()
+        write_config(args, folder, self.device)
+        self.open_curves()
+        place = "the GPU" if self.device.type == "cuda" else "the CPU"
+        place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
+        say(f"Training on {place} from step {self.steps:,}, in {folder}")
+        pause = 0.5 if sys.stderr.isatty() else 30  # keeps log files short
+        style: dict[str, Any] = {"unit": "step", "unit_scale": True, "mininterval": pause}
+        self.bar = self.enter_context(
+            tqdm(total=args.total_time_steps, initial=self.steps, **style)
+        )
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                self.callback(signal.signal, number, signal.signal(number, self.request_stop))
+        self.lap()
+
+    def open_curves(self) -> None:
+        # Records are written directly: SummaryWriter costs several times as much for each point.
+        name = f"events.out.tfevents.{time.time_ns()}"
+        self.events = self.enter_context(closing(RecordWriter((self.folder / name).open("wb"))))
+        self.write_event(file_version="brain.Event:2")
+        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(self.args).items())
+        self.write_event(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        if self.wandb:
+            group, config = experiment_hash(self.args), asdict(self.args)
+            options = {"name": str(self.folder), "group": group, "config": config}
+            self.tracker = self.enter_context(self.wandb.init(dir=self.folder, **options))
+            self.tracker.define_metric("*", step_metric="global_step")
+
+    def write_event(self, **content: Any) -> None:
+        self.events.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
+        self.write_event(step=step, summary=Summary(value=values))
+        if self.wandb:
+            self.tracker.log(figures | {"global_step": step})
+
+    def has_room_for(self, steps: int) -> bool:
+        goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
+        if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
+            return False
+        return self.steps + steps <= self.args.total_time_steps
+
+    def advance(
+        self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
+    ) -> None:
+        """Count and log some steps. Then evaluate, save or stop, if it is time to."""
+        progress, every = self.progress, self.args.eval_every
+        for tag, value in figures.items():
+            if tag.startswith("losses/") and not math.isfinite(value):
+                raise RunError(f"{tag} is {value}: try a lower learning rate")
+        progress.steps += steps
+        self.log_episodes(episodes)
+        seconds = self.lap()
+        if not warm_up:
+            progress.steady_steps += steps
+            progress.steady_seconds += seconds
+        if figures:
+            self.log(figures | {"charts/SPS": self.speed()}, self.steps)
+        self.bar.update(self.steps - self.bar.n)
+        if every and self.steps // every > (self.steps - steps) // every:
+            self.evaluate()
+        self.events.flush()
+        self.stop_if_asked()
+        if self.clock - self.saved_at >= self.save_every:
+            self.save_checkpoint()
+
+    def log_episodes(self, episodes: Sequence[Episode]) -> None:
+        recent = self.progress.episodes
+        for step, score, length in episodes:
+            self.log({"charts/episodic_return": score, "charts/episodic_length": length}, step)
+            recent.append([step, score])
+            while recent[0][0] <= 0.9 * step:
+                del recent[0]
+        if episodes:
+            average = np.mean([score for _, score in recent[-20:]])
+            self.bar.set_postfix_str(f"return {average:,.1f}", refresh=False)
+
+    def lap(self) -> float:
+        before, self.clock = self.clock, time.perf_counter()
+        self.progress.seconds += self.clock - before
+        return self.clock - before
+
+    def speed(self) -> float:
+        return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
+
+    def evaluate(self) -> None:
+        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            torch.default_generator.manual_seed(0)
+            scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
+        mean, earlier = float(np.mean(scores)), self.progress.evaluations
+        self.log({"eval/episodic_return": mean}, self.steps)
+        if successes:
+            self.log({"eval/success_rate": float(np.mean(successes))}, self.steps)
+        self.save_policy("policy.pt")
+        if all(mean > best for _, best, _ in earlier):
+            self.save_policy("best_policy.pt")
+        if self.args.keep_policies:
+            self.save_policy(f"policies/step_{self.steps}.pt")
+        earlier.append([self.steps, mean, float(np.std(scores))])
+        self.lap()
+
+    def save_policy(self, name: str) -> None:
+        agent, args = self.parts["agent"], self.args
+        policy = self.make_policy(agent).describe()
+        if None not in policy["networks"]:
+            task = {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
+            origin = {"steps": self.steps, "agent": agent.state_dict()}
+            save(self.folder / name, task | policy | origin)
+        elif self.has_policy_file:
+            self.has_policy_file = False
+            say("The policy format cannot describe this actor, so no policy file is written.")
+
+    def save_checkpoint(self) -> None:
+        if not self.args.checkpoint_secs:
+            return
+        self.events.flush()
+        events = self.folder.glob("events.out.tfevents.*")
+        self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
+        state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
+        self.save_policy("policy.pt")
+        save(self.folder / "checkpoint.pt", state)
+        self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
+        self.saved_at = self.clock
+
+    def load_checkpoint(self, path: Path) -> None:
+        state = load(path)
+        for name, part in self.parts.items():
+            restore(part, state.pop(name), path)
+        self.progress = Progress(**state["progress"])
+        torch.set_rng_state(state["rng"])
+        if self.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
+        (self.folder / "result.json").unlink(missing_ok=True)
+        for file in self.folder.glob("events.out.tfevents.*"):  # later points will be logged again
+            if file.name in self.progress.event_sizes:
+                os.truncate(file, min(self.progress.event_sizes[file.name], file.stat().st_size))
+            else:
+                file.unlink()
+
+    def request_stop(self, number: int, frame: object) -> None:
+        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
+        if number == signal.SIGINT and time.perf_counter() > self.stop_time + 1:
+            raise KeyboardInterrupt
+        self.stop_signal, self.stop_time = number, time.perf_counter()
+
+    def stop_if_asked(self) -> None:
+        if self.stop_signal:
+            self.save_checkpoint()
+            self.bar.close()
+            advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
+            say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
+            if self.stop_signal == signal.SIGINT:
+                raise KeyboardInterrupt
+            sys.exit(128 + self.stop_signal)
+
+    def finish(self) -> dict[str, Any]:
+        progress = self.progress
+        if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
+            self.evaluate()
+        self.save_checkpoint()
+        self.events.flush()
+        scores = [score for step, score in progress.episodes if step > 0.9 * self.steps]
+        scores = scores or [score for _, score in progress.episodes]
+        result = {
+            "steps": self.steps,
+            "seconds": progress.seconds,
+            "sps": self.speed(),
+            "train_return": float(np.mean(scores)) if scores else None,
+            "eval_return": progress.evaluations[-1][1],
+            "eval_std": progress.evaluations[-1][2],
+        }
+        write_text(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
+        self.bar.total = self.steps
+        self.bar.close()
+        self.stop_if_asked()
+        self.report(result)
+        return result
+
+    def report(self, result: dict[str, Any]) -> None:
+        say(f"Evaluation return {result['eval_return']:,.1f} after {result['steps']:,} steps.")
+        say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
+
+
+def import_extra(module: str, needed_by: str) -> Any:
+    try:
+        return __import__(module)
+    except ImportError as error:
+        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+
+
+# The command line
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise RunError(f"{message} (see --help)")
+
+
+def build_parser() -> Parser:
+    """A flag for each field of Args. It gathers words, which `convert` turns into values."""
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = Parser(usage="%(prog)s [flags]", description=__doc__, formatter_class=layout)
+    parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is a value
+    group: Any = parser
+    defaults = asdict(Args())
+    for setting in fields(Args):
+        name, kind, default = setting.name, setting.type, defaults[setting.name]
+        if setting.metadata.get("group"):
+            group = parser.add_argument_group(setting.metadata["group"])
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        shown = "unset" if shown in (None, "") else shown
+        text = f"{setting.metadata.get('text', '')} (default: {shown})"
+        options: dict[str, Any] = {"metavar": "X", "help": text.replace("%", "%%")}
+        if kind is bool:
+            options |= {"metavar": "True|False", "nargs": "?", "const": "true"}
+            negation = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
+            group.add_argument(f"--no_{name}", dest=name, **negation)
+        elif get_origin(kind) is tuple:
+            options["nargs"] = "+"
+        elif get_origin(kind) is Literal:
+            options["metavar"] = "|".join(get_args(kind))
+        aliases = ["--total_timesteps"] if name == "total_time_steps" else []
+        group.add_argument(f"--{name}", *aliases, **options)
+    return parser
+
+
+def convert(text: Any, kind: Any, low: float, high: float) -> Any:
+    """The value that a user's words mean. A ValueError says what was expected."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if str(text).lower() == "none" else convert(text, inner[0], low, high)
+    if origin is tuple:
+        words = re.split(r"[\s,]+", " ".join(text).strip("[](), "))
+        return tuple(convert(word, inner[0], low, high) for word in words)
+    if origin is Literal or kind is bool:
+        truth = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+        choices = truth if kind is bool else {choice: choice for choice in inner}
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choices[text.lower()]
+    if origin is dict:
+        with suppress(ValueError):
+            if isinstance(value := json.loads(text), dict):
+                return value
+        raise ValueError("""a JSON object, such as '{"size": 0.5, "noisy": false}'""")
+    if kind in (int, float):
+        with suppress(ValueError):
+            if low <= (number := float(text)) <= high and kind(number) == number:
+                return kind(number)
+        raise ValueError(f"a {'whole ' * (kind is int)}number from {low:g} to {high:g}")
+    return kind(text)
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    words = sys.argv[1:] if argv is None else map(str, argv)
+    words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
+    given, unknown = build_parser().parse_known_args(words)
+    settings = {setting.name: setting for setting in fields(Args)}
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0].split("=")[0].lstrip("-"), settings, n=1)
+        advice = f"did you mean --{nearest[0]}?" if nearest else "see --help"
+        raise RunError(f"{unknown[0]} is not a flag: {advice}")
+    values = {}
+    for name, text in vars(given).items():
+        low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+        try:
+            values[name] = convert(text, settings[name].type, low, high)
+        except ValueError as error:
+            raise RunError(f"--{name} must be {error}, not {text!r}") from None
+    if "env_id" in values and values["env_id"] not in gym.registry:
+        by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
+        values["env_id"] = by_lower_case.get(values["env_id"].lower(), values["env_id"])
+    return Args(**values)
+
+
+def main() -> None:
+    try:
+        train(parse_args())
+    except (RunError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+        sys.exit(f"error: {' '.join(str(error).split()) or 'out of memory'}")
+    except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+
+
+if __name__ == "__main__":
+    main()
