@@ -31,7 +31,7 @@ def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script):
     assert process.returncode == 0, output
     assert sorted(os.listdir()) == ["mine.py", "my idea.py", "runs"]
     (folder,) = Path("runs/mine_Mine-v0").glob("my_idea,*/seed_1")
-    train(script, "--env_id Hopper-v5", max_episode_steps=20)
+    train(script, "--env_id mine:Mine-v0")
     assert weights(folder) == weights("run")
 
 
@@ -47,7 +47,7 @@ def test_an_edited_network_trains_and_resumes_without_a_policy_file(script, monk
     spec.loader.exec_module(edited)
     assert {*os.listdir()} <= {"edited.py", "__pycache__"}  # importing it did nothing
 
-    text = "--env_id Hopper-v4 --hidden_sizes 8 --eval_every 64"
+    text = "--env_id Hopper-v4 --hidden_sizes 8 --activation tanh --eval_every 64"
     train(edited, f"{text} --run_dir whole")
     assert capsys.readouterr().out.count("no policy file is written") == 1
     train_until(edited, 128, text)
@@ -84,7 +84,9 @@ def test_the_installed_commands_train_outside_the_checkout(origin, tmp_path):
 
     Path("mine.py").write_text(OWN_ENV)
     assert all(Path(f"venv/bin/rl-{script.ALGORITHM}").exists() for script in SCRIPTS)
+    assert all(Path(f"venv/bin/rl-{tool}").exists() for tool in ("play", "report", "sweep"))
     for script in SCRIPTS if origin == "wheel" else SCRIPTS[:1]:
         text = f"--env_id mine:Mine-v0 --run_dir {script.ALGORITHM}"
         call(f"venv/bin/rl-{script.ALGORITHM}", *flags(script, text))
         assert read(f"{script.ALGORITHM}/result.json")["eval_return"] > 0
+    call("venv/bin/rl-play", "spo")

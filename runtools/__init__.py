@@ -1,0 +1,1 @@
+"""What is done with runs: playing policies, reporting on seeds, and sweeping."""

@@ -1,0 +1,95 @@
+"""A policy as an ONNX graph, with its normaliser and bounds."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runtools.cli import ToolError, need
+from runtools.policy import Policy, count_outputs
+
+
+class Graph:
+    """Collects nodes. An input is the name of an earlier output, or an array."""
+
+    def __init__(self) -> None:
+        self.onnx = need("onnx", "onnx")
+        self.nodes: list[Any] = []
+
+    def add(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        name = name or f"{operator}_{len(self.nodes)}"
+        self.nodes.append(self.onnx.helper.make_node(operator, names, [name], **attributes))
+        return name
+
+    def constant(self, values: Any) -> str:
+        array = np.asarray(values)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        return self.add("Constant", value=self.onnx.numpy_helper.from_array(array))
+
+    def network(self, network: dict[str, Any]) -> str:
+        x = self.add("Div", self.add("Sub", "observation", network["mean"]), network["std"])
+        x = self.add("Clip", x, -network["clip"], network["clip"])
+        for layer in network["layers"]:
+            if layer["kind"] == "linear":
+                x = self.add("Gemm", x, layer["weight"], layer["bias"], transB=1)
+            elif layer["kind"] == "silu":
+                x = self.add("Mul", x, self.add("Sigmoid", x))
+            else:
+                x = self.add(layer["kind"].capitalize(), x)
+        return x
+
+    def head(self, head: dict[str, Any], outputs: str, start: int) -> Any:
+        """Add one head, and return the description of its output."""
+        describe, types = self.onnx.helper.make_tensor_value_info, self.onnx.TensorProto
+        if head["kind"] == "argmax":
+            picks = []
+            for size in head["sizes"]:
+                logits = self.add("Slice", outputs, [start], [start := start + size], [1])
+                picks.append(self.add("ArgMax", logits, axis=1))
+            self.add(
+                "Add", self.add("Concat", *picks, axis=1), head["start"].ravel(), name="choice"
+            )
+            return describe("choice", types.INT64, ["batch", len(picks)])
+        low, high = head["low"].ravel(), head["high"].ravel()
+        x = self.add("Slice", outputs, [start], [start + len(low)], [1])
+        if head["kind"] == "squash":
+            x = self.add(
+                "Add", self.add("Mul", self.add("Tanh", x), (high - low) / 2), (high + low) / 2
+            )
+        self.add("Min", self.add("Max", x, low), high, name="action")
+        return describe("action", types.FLOAT, ["batch", len(low)])
+
+
+def build(policy: Policy) -> bytes:
+    graph = Graph()
+    outputs = graph.network(policy.networks[0])
+    if policy.gate:
+        picked = graph.add("ArgMax", graph.network(policy.gate), axis=1)
+        for index, network in enumerate(policy.networks[1:], 1):
+            outputs = graph.add(
+                "Where", graph.add("Equal", picked, index), graph.network(network), outputs
+            )
+    starts = np.cumsum([0, *map(count_outputs, policy.heads)])
+    results = [
+        graph.head(head, outputs, start) for head, start in zip(policy.heads, starts, strict=False)
+    ]
+    helper, shape = graph.onnx.helper, ["batch", policy.obs_size]
+    observation = helper.make_tensor_value_info("observation", graph.onnx.TensorProto.FLOAT, shape)
+    whole = helper.make_graph(graph.nodes, policy.env_id or "policy", [observation], results)
+    model = helper.make_model(whole, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return model.SerializeToString()
+
+
+def export(policy: Policy, path: Path, observations: list[Any]) -> None:
+    """Write the graph, once ONNX Runtime has given the policy's actions on these observations."""
+    model, runtime = build(policy), need("onnxruntime", "onnx")
+    session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    theirs = session.run(None, {"observation": np.array([policy.flatten(x) for x in observations])})
+    actions = [policy(obs) for obs in observations]
+    for head, computed in zip(policy.heads, theirs, strict=True):
+        ours = [np.ravel(each if head["key"] is None else each[head["key"]]) for each in actions]
+        agrees = np.isclose(computed, ours, rtol=1e-3, atol=1e-3).all(1)
+        if agrees.mean() < 0.99:  # rounding may tip a near-tie between choices or experts
+            raise ToolError(f"ONNX Runtime acts differently on {np.sum(~agrees)} observations")
+    path.write_bytes(model)

@@ -1,0 +1,160 @@
+"""Play a trained policy: score it, watch it, film it, record it or export it.
+
+rl-play runs/Hopper-v4/sac-1a2b3c4d/seed_1 --best --video hopper.mp4
+rl-play policy.pt --episodes 100 --json
+"""
+
+import argparse
+import copy
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tqdm import trange
+
+from runtools import dataset, video
+from runtools.cli import Parser, ToolError, need, run_command, whole_number
+from runtools.envs import make_env
+from runtools.export import export
+from runtools.policy import Policy, load
+
+LONGEST_EPISODE = 100_000  # as in the scripts' evaluations
+
+
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError
+    return value
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("rl-play", __doc__)
+    add = parser.add_argument_group("policy").add_argument
+    add("run", type=Path, help="a run folder or a policy file")
+    add("--best", action="store_true", help="the folder's best policy, in place of its latest")
+    add("--stochastic", action="store_true", help="sample actions (SPO, PPO and SAC)")
+    add = parser.add_argument_group("episodes").add_argument
+    add("--episodes", type=whole_number(1), help="default: as in the run's evaluations, or 10")
+    add("--seed", type=whole_number(0), default=0, help="of the first episode (default: 0)")
+    add("--env_id", help="default: the policy's own")
+    add("--env_kwargs", type=json_object, default={}, help="JSON, laid over the policy's own")
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print the returns as one JSON object")
+    add("--render", action="store_true", help="open a window")
+    add("--video", type=Path, metavar="FILE", help="write an .mp4 or .gif")
+    add("--video_seconds", type=whole_number(1), default=10, help="at most (default: 10)")
+    add("--video_height", type=whole_number(16, 4096), default=480, help="default: 480")
+    add("--record", metavar="DATASET_ID", help="write a Minari dataset, such as hopper/mine-v0")
+    add("--export", type=Path, metavar="FILE", help="write the policy as .onnx")
+    return parser.read(argv)
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Before playing, so that a mistake costs no time."""
+    for path, suffixes in (args.video, [".mp4", ".gif"]), (args.export, [".onnx"]):
+        if path and path.suffix.lower() not in suffixes:
+            raise ToolError(f"{path} must end in {' or '.join(suffixes)}")
+        if path and not path.parent.is_dir():
+            raise ToolError(f"the folder of {path} does not exist")
+    if args.render and (args.video or not video.has_display()):
+        raise ToolError("--render needs a display, and no --video: use --video alone")
+    if args.export:
+        need("onnx", "onnx")
+        need("onnxruntime", "onnx")
+    if args.record:
+        dataset.check_new_id(args.record)
+
+
+def check_fit(policy: Policy, env: Any) -> None:
+    policy.observation_space = env.observation_space
+    size = gym.spaces.flatdim(env.observation_space)
+    if size != policy.obs_size:
+        raise ToolError(f"the policy takes {policy.obs_size} numbers, and this env gives {size}")
+    if not env.action_space.contains(policy(env.observation_space.sample())):
+        raise ToolError(f"the policy's actions are not in this env's {env.action_space}")
+
+
+def play_episode(
+    env: gym.Env, act: Callable[[Any], Any], seed: int, film: video.Video | None
+) -> dataset.Episode:
+    obs, info = env.reset(seed=seed)
+    episode = dataset.Episode(seed, [copy.deepcopy(obs)])  # the env may reuse its arrays
+    while not (episode.terminated or episode.truncated):
+        if film:
+            film.step()
+        episode.actions.append(act(obs))
+        obs, reward, terminated, truncated, info = env.step(copy.deepcopy(episode.actions[-1]))
+        episode.observations.append(copy.deepcopy(obs))
+        episode.rewards.append(float(reward))
+        episode.terminated = bool(terminated)
+        episode.truncated = bool(truncated) or len(episode.rewards) == LONGEST_EPISODE
+    episode.success = info.get("is_success", info.get("success"))
+    return episode
+
+
+def play(argv: Sequence[str]) -> dict[str, Any]:
+    args = parse(argv)
+    policy = load(args.run, args.best)
+    check_outputs(args)
+    config = (args.run if args.run.is_dir() else args.run.parent) / "config.json"
+    settings = read_settings(config) if config.exists() else {}
+    if args.stochastic and not policy.can_sample:
+        raise ToolError(f"--stochastic: a policy of {policy.algorithm} has no distribution")
+    samples = args.stochastic or settings.get("stochastic_eval")
+    generator = torch.Generator().manual_seed(args.seed) if samples else None
+    options = (policy.env_kwargs if args.env_id in (None, policy.env_id) else {}) | args.env_kwargs
+    if args.video:
+        video.choose_backend()
+    if args.video or args.render:
+        options["render_mode"] = "rgb_array" if args.video else "human"
+
+    with ExitStack() as stack:
+        env = stack.enter_context(closing(make_env(args.env_id or policy.env_id, **options)))
+        check_fit(policy, env)
+        film = args.video and video.Video(args.video, env, args.video_seconds, args.video_height)
+        if film:
+            stack.callback(film.close)
+        returns, successes, kept = [], [], list[dataset.Episode]()
+        for i in trange(args.episodes or settings.get("eval_episodes", 10), disable=None):
+            episode = play_episode(env, lambda obs: policy(obs, generator), args.seed + i, film)
+            returns.append(float(np.cumsum(episode.rewards)[-1]))  # in order, as the scripts add
+            successes += [] if episode.success is None else [float(episode.success)]
+            kept += [episode] if args.record or i < 10 else []
+        if not np.isfinite(returns).all():
+            raise ToolError("the env gave a NaN or infinite reward")
+        if args.record:
+            folder = dataset.write_dataset(args.record, env, kept, policy.algorithm)
+            print(f"Recorded {len(kept)} episodes in {folder}", file=sys.stderr)
+        if args.export:
+            export(policy, args.export, [obs for each in kept[:10] for obs in each.observations])
+
+    mean, std = float(np.mean(returns)), float(np.std(returns))
+    result: dict[str, Any] = {"mean_return": mean, "std_return": std, "returns": returns}
+    text = f"Return {mean:,.1f} ± {std:,.1f} over {len(returns)} episodes"
+    if successes:
+        result["success_rate"] = float(np.mean(successes))
+        text += f", success rate {result['success_rate']:.2f}"
+    print(json.dumps(result) if args.json else text)
+    return result
+
+
+def read_settings(config: Path) -> dict[str, Any]:
+    """A lone policy file may sit beside another program's config.json."""
+    try:
+        return dict(json.loads(config.read_bytes())["args"])
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
+def main() -> None:
+    run_command(play)
+
+
+if __name__ == "__main__":
+    main()

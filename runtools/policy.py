@@ -1,0 +1,147 @@
+"""Policy files, whose format is in docs/runs.md.
+
+    policy = runtools.policy.load("runs/Hopper-v4/sac-1a2b3c4d/seed_1")
+    action = policy(observation)
+
+The arithmetic is that of the scripts' evaluations, operation for operation: a rounding error grows
+into another return within one episode.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from runtools.cli import ToolError
+from runtools.envs import make_env
+from runtools.sb3 import describe_sb3
+
+FORMAT = 1
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+class Policy:
+    """Call it on one observation for an action. With a torch.Generator, it samples."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self.algorithm, self.env_id = content["algorithm"], content["env_id"]
+        self.env_kwargs = json.loads(content["env_kwargs"])
+        self.networks, self.heads = to_numpy(content["networks"]), to_numpy(content["heads"])
+        self.gate = to_numpy(content.get("gate"))
+        self.obs_size = len(self.networks[0]["mean"])
+
+    @cached_property
+    def observation_space(self) -> gym.Space:
+        """Only observations that are not arrays need it: they are flattened in its order."""
+        with closing(make_env(self.env_id, **self.env_kwargs)) as env:
+            return env.observation_space
+
+    @property
+    def can_sample(self) -> bool:
+        return all({"log_std", "log_std_range", "sizes"} & set(head) for head in self.heads)
+
+    def flatten(self, obs: Any) -> np.ndarray:
+        if not isinstance(obs, np.ndarray | list) or np.size(obs) != self.obs_size:
+            obs = gym.spaces.flatten(self.observation_space, obs)
+        flat = np.array(obs, np.float32).ravel()
+        if len(flat) != self.obs_size:
+            raise ToolError(f"the policy takes {self.obs_size} numbers, and got {len(flat)}")
+        return flat
+
+    def __call__(self, obs: Any, generator: torch.Generator | None = None) -> Any:
+        flat = self.flatten(obs)
+        expert = forward(self.gate, flat).argmax() if self.gate else 0
+        outputs, parts = forward(self.networks[expert], flat), {}
+        for head in self.heads:
+            decode = choose if head["kind"] == "argmax" else steer
+            parts[head["key"]] = decode(head, outputs, generator)
+            outputs = outputs[count_outputs(head) :]
+        if None in parts:
+            return parts[None]
+        return tuple(parts[key] for key in sorted(parts)) if 0 in parts else parts
+
+
+def count_outputs(head: dict[str, Any]) -> int:
+    return sum(head["sizes"]) if head["kind"] == "argmax" else head["low"].size
+
+
+def forward(network: dict[str, Any], obs: np.ndarray) -> np.ndarray:
+    x = (obs[None, None] - network["mean"]) / network["std"]
+    x = x.clip(-network["clip"], network["clip"])
+    for layer in network["layers"]:
+        if layer["kind"] == "linear":
+            x = x @ layer["weight"].T + layer["bias"]
+        else:
+            x = ACTIVATIONS[layer["kind"]](x)
+    return x[0, 0]
+
+
+def steer(head: dict[str, Any], outputs: np.ndarray, generator: torch.Generator | None) -> Any:
+    low, high = head["low"].ravel(), head["high"].ravel()
+    action = outputs[: len(low)]
+    noise = None if generator is None else torch.randn(len(low), generator=generator).numpy()
+    if noise is not None and "log_std_range" in head:
+        action = action + np.exp(outputs[len(low) :].clip(*head["log_std_range"])) * noise
+    if head["kind"] == "squash":
+        action = low + (np.tanh(action) + 1) / 2 * (high - low)
+    if noise is not None and "log_std" in head:
+        action = action + np.exp(head["log_std"]) * noise
+    return action.clip(low, high).astype(low.dtype).reshape(head["low"].shape)
+
+
+def choose(head: dict[str, Any], outputs: np.ndarray, generator: torch.Generator | None) -> Any:
+    logits = outputs[: count_outputs(head)]
+    if generator is not None:  # Gumbel noise
+        logits = logits - torch.empty(len(logits)).exponential_(generator=generator).log().numpy()
+    picks = [each.argmax() for each in np.split(logits, np.cumsum(head["sizes"])[:-1])]
+    return head["start"] + np.array(picks, head["start"].dtype).reshape(head["start"].shape)
+
+
+def to_numpy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: to_numpy(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [to_numpy(item) for item in value]
+    return value.numpy() if isinstance(value, torch.Tensor) else value
+
+
+def load(path: str | Path, best: bool = False) -> Policy:
+    """The policy in a file, or a run folder's latest or best one."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file /= "best_policy.pt" if best else "policy.pt"
+    elif best:
+        raise ToolError(f"--best needs a run folder, and {file} is none")
+    if not file.exists():
+        raise ToolError(f"{file} does not exist: give a run's seed_<n> folder, or a policy file")
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+        if content["format"] <= FORMAT:
+            return Policy(content)
+    except Exception as error:
+        raise ToolError(f"{file} is cut off, damaged or not a policy file") from error
+    raise ToolError(f"{file} has format {content['format']}: it needs a newer onefile-rl")
+
+
+def from_sb3(
+    model: Any, vec_normalize: Any = None, path: str | Path = "policy.pt", env_id: str = ""
+) -> Path:
+    """Write a loaded Stable-Baselines3 MLP agent as a new policy file that acts the same."""
+    envs = model.get_env() or getattr(vec_normalize, "venv", None)
+    spec = envs.get_attr("spec")[0] if envs else None
+    task = {"env_id": env_id or (spec.id if spec else ""), "env_kwargs": "{}"}
+    content = describe_sb3(model, vec_normalize or model.get_vec_normalize_env())
+    with Path(path).open("xb") as file:
+        torch.save({"format": FORMAT, "steps": int(model.num_timesteps)} | task | content, file)
+    return Path(path)

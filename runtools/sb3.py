@@ -1,0 +1,76 @@
+"""A Stable-Baselines3 agent in the terms of a policy file."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from runtools.cli import ToolError
+
+KINDS = {nn.Tanh: "tanh", nn.ReLU: "relu", nn.ELU: "elu", nn.SiLU: "silu"}
+
+
+def describe_sb3(model: Any, vec_normalize: Any) -> dict[str, Any]:
+    policy, name = model.policy, type(model).__name__
+    actor = getattr(policy, "actor", policy)
+    extractor = getattr(actor, "pi_features_extractor", None) or getattr(
+        actor, "features_extractor", None
+    )
+    is_mlp = type(extractor).__name__ == "FlattenExtractor" and not hasattr(policy, "lstm_actor")
+    if not is_mlp or model.use_sde or not isinstance(model.observation_space, gym.spaces.Box):
+        raise ToolError(
+            "from_sb3 takes an MlpPolicy of PPO, A2C, SAC or TD3 on Box observations, without gSDE"
+        )
+    head = describe_actions(model.action_space)
+    if hasattr(policy, "action_net"):  # PPO and A2C
+        layers = describe_layers([*policy.mlp_extractor.policy_net, policy.action_net])
+        if head["kind"] == "clip":
+            head["log_std"] = plain(policy.log_std)
+    elif hasattr(actor, "latent_pi"):  # SAC
+        *layers, mean, log_std = describe_layers([*actor.latent_pi, actor.mu, actor.log_std])
+        layers.append(
+            mean | {key: torch.cat([mean[key], log_std[key]]) for key in ("weight", "bias")}
+        )
+        head |= {"kind": "squash", "log_std_range": [-20.0, 2.0]}
+    else:  # TD3, whose last layer is the tanh
+        layers, head["kind"] = describe_layers(list(actor.mu)[:-1]), "squash"
+
+    size = gym.spaces.flatdim(model.observation_space)
+    network = {"mean": torch.zeros(size), "std": torch.ones(size), "clip": math.inf}
+    if vec_normalize is not None and vec_normalize.norm_obs:
+        moments = vec_normalize.obs_rms
+        network["mean"] = plain(moments.mean.ravel())
+        network["std"] = plain(np.sqrt(moments.var.ravel() + vec_normalize.epsilon))
+        network["clip"] = float(vec_normalize.clip_obs)
+    networks = [network | {"layers": layers}]
+    return {"algorithm": f"sb3 {name}", "networks": networks, "heads": [head | {"key": None}]}
+
+
+def describe_actions(space: Any) -> dict[str, Any]:
+    if isinstance(space, gym.spaces.Box):
+        return {"kind": "clip", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        raise ToolError(f"a policy file cannot hold the action space {space}")
+    sizes = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
+    return {"kind": "argmax", "sizes": np.ravel(sizes).tolist(), "start": torch.tensor(space.start)}
+
+
+def describe_layers(modules: list[Any]) -> list[dict[str, Any]]:
+    layers: list[dict[str, Any]] = []
+    for module in modules:
+        if type(module) is nn.Linear:
+            layers.append(
+                {"kind": "linear", "weight": plain(module.weight), "bias": plain(module.bias)}
+            )
+        elif type(module) in KINDS and getattr(module, "alpha", 1) == 1:
+            layers.append({"kind": KINDS[type(module)]})
+        else:
+            raise ToolError(f"a policy file cannot hold the layer {module}")
+    return layers
+
+
+def plain(values: Any) -> torch.Tensor:
+    return torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)

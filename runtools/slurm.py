@@ -1,0 +1,81 @@
+"""A sweep as a Slurm job array."""
+
+import argparse
+import getpass
+import hashlib
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from runtools.cli import ToolError, need
+from runtools.jobs import Job, Progress
+
+
+class Task:
+    """Runs on the node. When time is nearly up, submitit calls `checkpoint` and requeues it."""
+
+    def __init__(self, job: Job, cores: int) -> None:
+        self.job, self.cores = job, cores
+
+    def __call__(self) -> None:
+        self.process = self.job.start(self.cores)
+        while self.process.poll() is None:  # not wait(), whose lock `checkpoint` would need
+            time.sleep(0.2)
+        if self.process.returncode == 128 + signal.SIGTERM:
+            time.sleep(
+                60
+            )  # pre-empted or cancelled: ending now would count as done, and not requeue
+
+    def checkpoint(self) -> Any:
+        self.process.terminate()  # it saves first
+        self.process.wait()
+        return need("submitit.helpers", "slurm").DelayedSubmission(Task(self.job, self.cores))
+
+
+def wait_for(name: str, jobs: Sequence[Job]) -> None:
+    command = ["squeue", "--noheader", "--array", "--format=%T", f"--name={name}"]
+    with closing(Progress(jobs)) as progress:
+        while True:
+            queue = subprocess.run(
+                [*command, f"--user={getpass.getuser()}"], capture_output=True, text=True
+            )
+            if queue.returncode:
+                raise ToolError(f"squeue failed, and any jobs go on: {queue.stderr}")
+            states = queue.stdout.split()
+            progress.show(
+                jobs, f"{states.count('RUNNING')} running, {states.count('PENDING')} queued"
+            )
+            if not states:
+                return
+            time.sleep(10)
+
+
+def run_on_slurm(jobs: Sequence[Job], cores: int, args: argparse.Namespace) -> None:
+    submitit = need("submitit", "slurm")
+    if not shutil.which("sbatch"):
+        raise ToolError("--slurm needs sbatch, which is not on this machine's PATH")
+    name = (
+        "rl-" + hashlib.sha256(repr([job.log.resolve() for job in jobs]).encode()).hexdigest()[:8]
+    )
+    print(f"The jobs go on if this command ends. To stop them: scancel --name {name}", flush=True)
+    wait_for(name, jobs)  # those of an earlier call
+    if tasks := [Task(job, cores) for job in jobs if not job.finished()]:
+        executor = submitit.SlurmExecutor(args.logs / "slurm", max_num_timeout=1000)
+        options = {"partition": args.partition, "mem": args.memory, "gpus_per_node": args.gpus}
+        executor.update_parameters(
+            job_name=name,
+            time=args.time,
+            cpus_per_task=cores,
+            signal_delay_s=min(120, 30 * args.time),
+            additional_parameters={"requeue": True},
+            **{key: value for key, value in options.items() if value},
+        )
+        try:
+            executor.submit_array(tasks)
+        except submitit.core.utils.FailedJobError as error:
+            raise ToolError(f"Slurm refused the jobs: {error}") from error
+        wait_for(name, jobs)

@@ -1,0 +1,158 @@
+"""Run scripts over tasks, seeds and settings, on this machine's cores and GPUs or on Slurm.
+
+    rl-sweep spo ppo --env_id Hopper-v4 Ant-v4 --seed 1-5 -- --total_time_steps 1e6
+    rl-sweep my_idea.py --env_id Hopper-v4 --seed 1-3 --grid learning_rate=1e-4,3e-4 --slurm
+
+Flags after -- go to every run. Type the command again to resume what was cut off.
+"""
+
+import argparse
+import importlib.util
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from runtools.cli import Parser, ToolError, plain_flag, run_command, whole_number
+from runtools.jobs import Job
+from runtools.local import plan_slots, run_locally, visible_gpus
+from runtools.slurm import run_on_slurm
+
+MOST_RUNS = 10_000
+MODULES = {
+    "spo": "spo_continuous",
+    "ppo": "ppo_continuous",
+    "sac": "sac",
+    "td3": "td3",
+    "ars": "ars",
+}
+
+
+def seeds(text: str) -> list[int]:
+    found: list[int] = []
+    for part in text.strip(",").split(","):
+        first, _, last = part.partition("-")
+        span = range(int(first), int(last or first) + 1)
+        if not 0 < len(span) <= MOST_RUNS:
+            raise argparse.ArgumentTypeError(f"{part} must hold 1 to {MOST_RUNS:,} seeds")
+        found += span
+    return found
+
+
+def grid(text: str) -> tuple[str, list[str]]:
+    name, _, values = text.partition("=")
+    # A comma inside brackets or braces belongs to a list or a JSON object.
+    parts = [part.strip() for part in re.findall(r"(?:\[.*?\]|\{.*?\}+|[^,])+", values)]
+    if not name or not parts:
+        raise argparse.ArgumentTypeError(f"{text} is not like learning_rate=1e-4,3e-4")
+    return plain_flag(f"--{name.lstrip('-')}")[2:], parts
+
+
+def minutes(text: str) -> int:
+    """As Slurm reads a time: minutes, M:S, H:M:S or D-H:M:S."""
+    days, dash, clock = text.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = [60, 1, 1 / 60] if dash or len(parts) == 3 else [1, 1 / 60]
+    total = 1440 * int(days or 0) + sum(
+        p * unit for p, unit in zip(parts, units[: len(parts)], strict=True)
+    )
+    return whole_number(1)(str(math.ceil(total)))
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("rl-sweep", __doc__)
+    add = parser.add_argument_group("runs").add_argument
+    add("scripts", nargs="+", metavar="SCRIPT", help=f"a file, or one of {', '.join(MODULES)}")
+    add("--env_id", nargs="+", action="extend", help="default: the script's own")
+    add("--seed", nargs="+", type=seeds, default=[[1]], help="such as 1-5 or 1,2,7 (default: 1)")
+    add("--grid", nargs="+", type=grid, action="extend", default=[], metavar="FLAG=V1,V2")
+    add("--dry_run", action="store_true", help="only print the commands")
+    add("--logs", type=Path, default=Path("runs/logs"), metavar="DIR", help="default: runs/logs")
+    add = parser.add_argument_group("machine").add_argument
+    add("--cpus", type=whole_number(1), help="for each run (default: an even share; 1 on Slurm)")
+    add("--gpus", type=whole_number(0), help="to use (default: all); on Slurm, for each run (0)")
+    add("--runs_per_gpu", type=whole_number(1, 100), default=1, help="default: 1")
+    add = parser.add_argument_group("Slurm").add_argument
+    add("--slurm", action="store_true", help="send the runs as a job array")
+    add("--partition", help="default: the cluster's")
+    add(
+        "--time",
+        type=minutes,
+        default=240,
+        help="minutes or H:M:S, then it requeues (default: 240)",
+    )
+    add("--memory", help="for each run, such as 8G (default: the cluster's)")
+    cut = list(argv).index("--") if "--" in argv else len(argv)
+    args = parser.read(argv[:cut])
+    args.flags = list(argv[cut + 1 :])
+    return args
+
+
+def find_script(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name).resolve()
+    module = name.lower().removeprefix("rl-").removesuffix(".py")
+    module = MODULES.get(module, module)
+    spec = importlib.util.find_spec(module) if module in MODULES.values() else None
+    if not spec or not spec.origin:
+        raise ToolError(f"{name} is neither a file nor one of {', '.join(MODULES)}")
+    return Path(spec.origin)
+
+
+def plan_jobs(args: argparse.Namespace) -> list[Job]:
+    axes = [("seed", [str(seed) for span in args.seed for seed in span])]
+    axes += [("env_id", args.env_id)] if args.env_id else []
+    names = [name for name, _ in axes + args.grid]
+    names += [plain_flag(word)[2:].partition("=")[0] for word in args.flags if word[:2] == "--"]
+    for name in names:
+        if name in ("run_dir", "overwrite"):
+            raise ToolError(f"--{name} cannot be used: each run resumes in its own default folder")
+        if names.count(name) > 1:
+            raise ToolError(f"--{name} is given twice: seeds and tasks go before --")
+    settings = {name: list(dict.fromkeys(values)) for name, values in axes + args.grid}
+    scripts = list(dict.fromkeys(map(find_script, args.scripts)))
+    if len(scripts) * math.prod(map(len, settings.values())) > MOST_RUNS:
+        raise ToolError(f"a sweep holds at most {MOST_RUNS:,} runs")
+    jobs = []
+    for *values, script in product(*settings.values(), scripts):  # whole seeds finish first
+        chosen = [f"{name}={value}" for name, value in zip(settings, values, strict=True)]
+        flags = [*(f"--{each}" for each in chosen), *args.flags]
+        jobs.append(Job.create(script, flags, ",".join([script.stem, *chosen]), args.logs))
+    return jobs
+
+
+def sweep(argv: Sequence[str]) -> None:
+    args = parse(argv)
+    jobs = plan_jobs(args)
+    cores, slots = args.cpus or 1, list[str]()
+    if not args.slurm:
+        gpus = [] if args.gpus == 0 else visible_gpus()[: args.gpus]
+        cores, slots = plan_slots(len(jobs), args.cpus, gpus, args.runs_per_gpu)
+    if args.dry_run:
+        print(*(shlex.join(job.command(cores)) for job in jobs), sep="\n")
+        return
+    args.logs.mkdir(parents=True, exist_ok=True)
+    print(
+        f"{len(jobs)} runs, {sum(job.finished() for job in jobs)} finished. Logs: {args.logs}",
+        flush=True,
+    )
+    if args.slurm:
+        run_on_slurm(jobs, cores, args)
+    else:
+        run_locally(jobs, cores, slots)
+    failed = [job for job in jobs if not job.finished()]
+    for job in failed:
+        print(f"Failed: {job.name}: {job.last_line()} (see {job.log})")
+    if failed:
+        raise ToolError(f"{len(failed)} of {len(jobs)} runs failed")
+    print(f"All {len(jobs)} runs have finished. Compare them with: rl-report runs")
+
+
+def main() -> None:
+    run_command(sweep)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""One table as Markdown, CSV and LaTeX."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from runtools.stats import Estimate
+
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}"} | {c: f"\\{c}" for c in "&%$#_{}"}
+
+
+def show(cell: Any) -> str:
+    if not isinstance(cell, Estimate):
+        return (
+            "" if cell is None else f"{cell:,}" if isinstance(cell, int) else " ".join(cell.split())
+        )
+    style = ",.0f" if abs(cell.value) >= 100 else ".1f" if abs(cell.value) >= 10 else ".2f"
+    interval = (
+        "" if cell.interval is None else " ({:{s}} to {:{s}})".format(*cell.interval, s=style)
+    )
+    return f"{cell.value:{style}}{interval}"
+
+
+def write_tables(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> str:
+    """Cells are text, counts, estimates or None. Return the Markdown."""
+    is_text = [isinstance(cell, str) for cell in rows[0]]
+    shown = [header, *([show(cell) for cell in row] for row in rows)]
+
+    lines = [" | ".join(re.sub(r"([\\|*<`\[])", r"\\\1", cell) for cell in row) for row in shown]
+    lines.insert(1, " | ".join("---" if text else "--:" for text in is_text))
+    markdown = "".join(f"| {line} |\n" for line in lines)
+    stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
+
+    lines = [
+        " & ".join(cell.translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in shown
+    ]
+    columns = "".join("l" if text else "r" for text in is_text)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", lines[0], r"\midrule", *lines[1:]]
+    stem.with_suffix(".tex").write_text(
+        "\n".join([*lines, r"\bottomrule", "\\end{tabular}\n"]), encoding="utf-8"
+    )
+
+    names = []
+    for name, cell in zip(header, rows[0], strict=True):
+        names += [name] if isinstance(cell, str | int) else [name, f"{name} low", f"{name} high"]
+    with stem.with_suffix(".csv").open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file).writerows(
+            [names, *([x for cell in row for x in csv_cells(cell)] for row in rows)]
+        )
+    return markdown
+
+
+def csv_cells(cell: Any) -> list[Any]:
+    if isinstance(cell, str):  # a spreadsheet would run some names as formulas
+        return [f"'{cell}" if re.match(r"\s*[=+\-@]", cell) else cell]
+    if isinstance(cell, Estimate):
+        return [float(cell.value), *(["", ""] if cell.interval is None else cell.interval.tolist())]
+    return ["", "", ""] if cell is None else [cell]

@@ -1,0 +1,69 @@
+"""Videos of episodes, also without a display."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from runtools.cli import ToolError, need
+
+PROBE = "import mujoco; mujoco.MjrContext(mujoco.MjModel.from_xml_string('<mujoco/>'), 100)"
+PROBE = PROBE.replace("; ", "; context = mujoco.GLContext(8, 8); context.make_current(); ")
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ))
+
+
+def choose_backend() -> None:
+    """Each one is tried in a process of its own: MuJoCo keeps the first that it imports."""
+    if has_display() or "MUJOCO_GL" in os.environ:
+        return
+    for backend in "egl", "osmesa":
+        variables = os.environ | {"MUJOCO_GL": backend}
+        probe = subprocess.run([sys.executable, "-c", PROBE], env=variables, capture_output=True)
+        if probe.returncode == 0:
+            os.environ["MUJOCO_GL"] = backend
+            return
+
+
+class Video:
+    """Takes a frame at some of the steps, so that it plays in real time at 30 a second or fewer."""
+
+    def __init__(self, path: Path, env: gym.Env, seconds: int, height: int) -> None:
+        self.env, self.height, self.steps = env, height, 0
+        rate = env.metadata.get("render_fps", 30)
+        self.every, self.last_step = math.ceil(rate / 30), seconds * rate
+        self.image, imageio = need("PIL.Image", "video"), need("imageio.v2", "video")
+        if path.suffix.lower() == ".gif":
+            self.writer = imageio.get_writer(path, duration=1000 * self.every / rate, loop=0)
+        else:
+            need("imageio_ffmpeg", "video")
+            self.writer = imageio.get_writer(path, fps=rate / self.every, macro_block_size=2)
+
+    def step(self) -> None:
+        if self.steps % self.every == 0 and self.steps < self.last_step:
+            frame = self.image.fromarray(self.render())
+            size = 2 * round(self.height * frame.width / frame.height / 2), self.height
+            self.writer.append_data(np.asarray(frame.resize(size, self.image.LANCZOS)))
+        self.steps += 1
+
+    def render(self) -> Any:
+        drawn_by_mujoco = hasattr(self.env.unwrapped, "mujoco_renderer")
+        if drawn_by_mujoco and not has_display() and "MUJOCO_GL" not in os.environ:
+            raise ToolError("--video needs OpenGL without a display: apt install libosmesa6")
+        try:
+            frame = self.env.render()
+        except Exception as error:
+            raise ToolError(f"the env cannot draw itself: {error}") from error
+        if frame is None:
+            raise ToolError("the env draws no frames for --video")
+        return frame
+
+    def close(self) -> None:
+        self.writer.close()

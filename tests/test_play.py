@@ -1,0 +1,163 @@
+"""rl-play and runtools.policy."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import imageio.v3 as imageio
+import minari
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import ROOT, SCRIPTS, ars, over, ppo, read, refusal, sac, spo, td3, train
+
+from runtools import play, policy
+
+AIM = "--env_id toy_envs:Aim-v0"
+POLICIES = [
+    *[(script, "--env_id Hopper-v5 --norm_obs", {}) for script in SCRIPTS],
+    (spo, "--env_id toy_envs:Nested-v0 --activation elu", {}),
+    (ppo, "--env_id Pendulum-v1 --tanh_mean --activation silu", {}),
+    (ppo, "--env_id CartPole-v1", {}),
+    (ppo, AIM, {"actions": "multi"}),
+    (ppo, AIM, {"actions": "tuple"}),
+    (ppo, f"{AIM} --stochastic_eval --eval_episodes 9", {"actions": "dict"}),
+    (ars, "--env_id Hopper-v5 --num_experts 3", {"max_episode_steps": 20}),
+]
+
+
+@pytest.mark.parametrize(("script", "text", "env_kwargs"), POLICIES)
+def test_it_plays_the_runs_evaluation_and_exports_it(script, text, env_kwargs, capsys):
+    result = train(script, text, **env_kwargs)
+    capsys.readouterr()
+    play.play(["run", "--json", "--export", "policy.onnx"])
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["mean_return"] == result["eval_return"]
+    assert printed["std_return"] == result["eval_std"]
+    assert len(printed["returns"]) == read("run/config.json")["args"]["eval_episodes"]
+    assert onnxruntime.InferenceSession("policy.onnx").get_inputs()[0].shape[0] == "batch"
+
+
+def test_onnx_holds_the_normaliser_and_the_bounds():
+    train(sac, "--norm_obs")
+    play.play(["run", "--export", "policy.onnx"])
+    obs = 30 * np.random.default_rng(0).standard_normal((20, 3), np.float32)
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": obs})
+    assert np.allclose(actions, [policy.load("run")(row) for row in obs], atol=1e-4)
+
+
+def test_load_gives_a_callable_also_for_nested_observations():
+    train(spo, "--env_id toy_envs:Nested-v0")
+    act = policy.load("run/policy.pt")
+    assert np.array_equal(act({"a": (np.float32([[4, 5]]),), "z": 1}), act([0, 1, 4, 5]))
+
+
+@over([spo, sac])
+def test_sampling_is_that_of_training(script):
+    train(script, "--env_id Pendulum-v1")
+    args = script.Args(**read("run/config.json")["args"])
+    agent = script.Agent(args, env := script.Env(args))
+    agent.load_state_dict(read("run/policy.pt")["agent"])
+    obs, noise = np.float32([1, 0, 3]), torch.randn(1, generator=torch.Generator().manual_seed(4))
+    expected = script.to_env_action(
+        env.action_space, script.Policy(agent)(obs[None], noise.numpy())
+    )
+    assert policy.load("run")(obs, torch.Generator().manual_seed(4)) == pytest.approx(expected)
+    assert play.play(["run", "--stochastic"]) != play.play(["run"])
+
+
+def test_a_changed_task_and_the_best_policy():
+    train(spo, reward=2)
+    assert play.play(["run", "--env-kwargs", '{"length": 3}', "--episodes", "1e0"])["returns"] == [
+        6
+    ]
+    assert play.play(["run", "--env_id", "toy_envs:toys/Counter-v0"])["success_rate"] == 1
+    os.remove("run/policy.pt")
+    assert play.play(["run", "--best"])["mean_return"] == 10
+
+
+def test_a_recording_has_final_observations(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    train(spo, "--env_id Pendulum-v1", max_episode_steps=7)
+    returns = play.play(["run", "--record", "pendulum/mine-v0"])["returns"]
+    env = gym.make("Pendulum-v1")
+    for seed, episode in enumerate(minari.load_dataset("pendulum/mine-v0")):
+        replayed = [env.reset(seed=seed)[0], *(env.step(action)[0] for action in episode.actions)]
+        assert np.array_equal(episode.observations, replayed) and len(replayed) == 8
+        assert episode.truncations.tolist() == [False] * 6 + [True]
+        assert episode.rewards.sum() == pytest.approx(returns.pop(0))
+    assert not returns
+    assert "already exists" in refusal(play, ["run", "--record", "pendulum/mine-v0"])
+
+
+@pytest.mark.parametrize("name", ["film.gif", "film.MP4"])
+def test_video_without_a_display(name):
+    train(spo, "--env_id Hopper-v5", max_episode_steps=10)
+    words = ["run", "--video", name, "--video_height", "64", "--episodes", "1"]
+    variables = {key: os.environ[key] for key in os.environ.keys() - {"DISPLAY", "MUJOCO_GL"}}
+    command = [sys.executable, "-m", "runtools.play", *words]
+    done = subprocess.run(command, env=variables | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    if b"apt install libosmesa6" in done.stderr and "CI" not in os.environ:
+        pytest.skip("needs EGL or OSMesa")
+    assert done.returncode == 0, done.stderr
+    frames = imageio.imread(name)
+    assert frames.shape[:3] == (2, 64, 64) and frames.std() > 10
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("nowhere", "nowhere does not exist"),
+        ("run/checkpoint.pt", "not a policy file"),
+        ("run/config.json", "not a policy file"),
+        ("run/policy.pt --best", "--best needs a run folder"),
+        ("run --stochastic", "td3 has no distribution"),
+        ("run --env_id Hopper-v5", "takes 3 numbers, and this env gives 11"),
+        ("run --env_id Pendulum-v1", "actions are not in this env's"),
+        ("run --env_id Hoper-v5", "did you mean Hopper-v5?"),
+        ("run --env_kwargs {", "--env_kwargs"),
+        ("run --episodes 0", "--episodes: must be a whole number"),
+        ("run --video film.avi", "must end in .mp4 or .gif"),
+        ("run --export no/policy.onnx", "does not exist"),
+        ("run --record ../a!b", "is not an id"),
+    ],
+)
+def test_mistakes(typed, said):
+    train(td3)
+    assert said in refusal(play, typed.split())
+    assert os.listdir() == ["run"]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    train(td3)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert 'pip install ".[onnx]"' in refusal(play, ["run", "--export", "policy.onnx"])
+
+
+@pytest.mark.parametrize("method", ["PPO", "A2C", "SAC", "TD3"])
+def test_a_stable_baselines_agent_acts_the_same_and_can_be_fine_tuned(method):
+    import stable_baselines3 as sb3
+    from stable_baselines3.common import env_util, vec_env
+
+    envs = vec_env.VecNormalize(env_util.make_vec_env("Pendulum-v1"), clip_obs=2)
+    envs.obs_rms.update(np.random.default_rng(0).normal(1, 3, (50, 3)))
+    model = getattr(sb3, method)(
+        "MlpPolicy", envs, policy_kwargs={"net_arch": [8, 8]}, device="cpu"
+    )
+    for parameter in model.policy.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    act = policy.load(policy.from_sb3(model, envs))
+    for obs in 5 * np.random.default_rng(1).standard_normal((20, 3), np.float32):
+        expected, _ = model.predict(envs.normalize_obs(obs), deterministic=True)
+        assert act(obs) == pytest.approx(expected, abs=1e-5)
+    train(ars, "--env_id Pendulum-v1 --init_from policy.pt")
+    start = read("run/checkpoint.pt")["progress"]["evaluations"][0][1]
+    assert start == play.play(["policy.pt", "--episodes", "2"])["mean_return"]
+    before = Path("policy.pt").read_bytes()
+    with pytest.raises(FileExistsError):
+        policy.from_sb3(model, envs)
+    assert Path("policy.pt").read_bytes() == before
