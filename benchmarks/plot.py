@@ -29,7 +29,7 @@ def main() -> None:
     bins = (steps / steps[-1] * 59.999).astype(int)
     means = [(steps[bins == i].mean(), scores[bins == i].mean()) for i in np.unique(bins)]
     returns.plot(steps, scores, ".", markersize=1.5, alpha=0.15, color="C0")
-    returns.plot(*np.transpose(means), color="C0", label="training episodes, and their mean")
+    returns.plot(*np.transpose(means), color="C0", label="training")
     returns.plot(*curve("eval/episodic_return"), "o-", color="C1", markersize=4, label="evaluation")
     returns.set(
         ylabel="return", title=f"{config['algorithm'].upper()} on {config['args']['env_id']}"
@@ -37,8 +37,8 @@ def main() -> None:
     returns.legend(frameon=False, loc="upper left")
     for tag, label in ("others/max_kld", "largest"), ("charts/average_kld", "mean"):
         divergence.plot(*curve(tag), linewidth=0.7, label=label)
-    divergence.set(ylabel="KL(old ‖ new)", title="How far each update moves the policy")
-    divergence.legend(frameon=False)
+    divergence.set(ylabel="KL(old ‖ new)", title="The size of each update", yscale="log")
+    divergence.legend(frameon=False, loc="lower left")
     for axes in returns, divergence:
         axes.set(xlabel="million env steps")
         axes.spines[["top", "right"]].set_visible(False)
