@@ -8,10 +8,10 @@ run: .venv/installed
 	$(BIN)/python spo_continuous.py --env_id InvertedPendulum-v5 --total_time_steps 3e5 \
 		--eval_every 25000 --resume
 
-test: .venv/installed
+test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -19,5 +19,9 @@ lint: .venv/installed
 # A torch that is already in .venv stays, so another build of it can be put there first.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@

@@ -50,7 +50,7 @@ def main() -> None:
     args = parser.parse_args()
     rows, spawn = [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--env_id", args.env_id, "--run_dir", folder, "--no_cuda"]
+        flags = ["--env_id", args.env_id, "--run_dir", folder, "--no_cuda", "--torch_threads", "1"]
         for name, more, fill in [
             ("Almost empty", [], False),
             ("Full: train and save", ["--overwrite"], True),

@@ -24,6 +24,11 @@ def cluster(tmp_path, monkeypatch):
     subprocess.run([script, "stop", folder], check=True)
 
 
+def running_jobs():
+    command = ["squeue", "--noheader", "--states=RUNNING", "--format=%i"]
+    return subprocess.check_output(command, text=True).split()
+
+
 def test_jobs_that_are_requeued_or_out_of_time_resume_exactly(cluster):
     """Each run sleeps through 80 seconds, and a job may take 60."""
     flags = "--total_time_steps 2048 --num_envs 2 --num_steps 32 --update_epochs 1 --no_cuda"
@@ -31,10 +36,10 @@ def test_jobs_that_are_requeued_or_out_of_time_resume_exactly(cluster):
     words = f"spo {task} --seed 1-2 --slurm --partition test --time 1 -- {flags}".split()
     command = [sys.executable, "-m", "runtools.sweep", *words]
     with subprocess.Popen(command, env=os.environ | {"TOY_PAUSE": "0.04"}) as process:
-        wait_for(lambda: sum(file.stat().st_size > 3000 for file in Path().rglob("events.*")) == 2)
+        wait_for(lambda: any(file.stat().st_size for file in Path().rglob("events.*")))
         process.kill()
-    first = subprocess.check_output(["squeue", "--noheader", "--format=%i"], text=True).split()[0]
-    subprocess.run(["scontrol", "requeue", first], check=True)  # as pre-emption does
+    wait_for(running_jobs)
+    subprocess.run(["scontrol", "requeue", running_jobs()[0]], check=True)  # as pre-emption does
     sweep.sweep(words)
 
     assert len(list(Path("runs/logs/slurm").glob("*_submission.sh"))) == 1  # none was sent again

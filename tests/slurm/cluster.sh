@@ -12,7 +12,11 @@ export SLURM_CONF=$folder/slurm.conf
 
 if [[ $1 == stop ]]; then
     scancel --partition=test
+    while [[ -n $(squeue --noheader) ]]; do sleep 1; done
     scontrol shutdown
+    while [[ -e $folder/slurmd.pid ]] && kill -0 "$(cat "$folder/slurmd.pid")" 2> /dev/null; do
+        sleep 1
+    done
     exit
 fi
 
