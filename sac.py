@@ -1195,7 +1195,7 @@ class Run(ExitStack):
     def save_policy(self, name: str) -> None:
         agent, args = self.parts["agent"], self.args
         policy = self.make_policy(agent).describe()
-        if None not in policy["networks"]:
+        if None not in [*policy["networks"], *policy.values()]:
             task = {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
             origin = {"steps": self.steps, "agent": agent.state_dict()}
             save(self.folder / name, task | policy | origin)
