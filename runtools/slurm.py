@@ -70,7 +70,7 @@ def run_on_slurm(jobs: Sequence[Job], cores: int, args: argparse.Namespace) -> N
             job_name=name,
             time=args.time,
             cpus_per_task=cores,
-            signal_delay_s=min(120, 30 * args.time),
+            signal_delay_s=min(120, 20 * args.time),
             additional_parameters={"requeue": True},
             **{key: value for key, value in options.items() if value},
         )

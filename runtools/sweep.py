@@ -58,7 +58,9 @@ def minutes(text: str) -> int:
     total = 1440 * int(days or 0) + sum(
         p * unit for p, unit in zip(parts, units[: len(parts)], strict=True)
     )
-    return whole_number(1)(str(math.ceil(total)))
+    if total < 3:  # Slurm warns up to a minute early, and kills a job that is still starting
+        raise argparse.ArgumentTypeError("must be at least 3 minutes")
+    return math.ceil(total)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

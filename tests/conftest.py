@@ -1,7 +1,8 @@
 import pytest
 import torch
-import toy_envs
 from hypothesis import settings
+
+import toy_envs
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")

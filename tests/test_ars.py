@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+
 import toy_envs
 from helpers import (
     GRADIENT_SCRIPTS,

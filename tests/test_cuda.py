@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from helpers import GRADIENT_SCRIPTS, ars, over, ppo, read, train, train_until
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -4,11 +4,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-import toy_envs
-from helpers import SCRIPTS, curves, new_agent, over, read, settings, spo, train, values, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+
+import toy_envs
+from helpers import SCRIPTS, curves, new_agent, over, read, settings, spo, train, values, weights
 
 
 def reset_seeds():

@@ -5,6 +5,7 @@ import sys
 from dataclasses import fields
 
 import pytest
+
 from helpers import ON_POLICY, SCRIPTS, flags, over, ppo, refusal
 
 

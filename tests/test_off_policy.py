@@ -5,6 +5,9 @@ import os
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
 import toy_envs
 from helpers import (
     OFF_POLICY,
@@ -22,8 +25,6 @@ from helpers import (
     values,
     weights,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 
 pytestmark = over(OFF_POLICY)
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import ON_POLICY, flags, new_agent, over, read, refusal, train, values, weights
 from torch import nn
 from torch.distributions import Normal
+
+from helpers import ON_POLICY, flags, new_agent, over, read, refusal, train, values, weights
 
 pytestmark = over(ON_POLICY)
 

@@ -13,8 +13,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, ars, over, ppo, read, refusal, sac, spo, td3, train
 
+from helpers import ROOT, SCRIPTS, ars, over, ppo, read, refusal, sac, spo, td3, train
 from runtools import play, policy
 
 AIM = "--env_id toy_envs:Aim-v0"

@@ -6,6 +6,10 @@ import os
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Categorical, Normal
+
 from helpers import (
     curves,
     flags,
@@ -19,9 +23,6 @@ from helpers import (
     values,
     weights,
 )
-from hypothesis import given
-from hypothesis import strategies as st
-from torch.distributions import Categorical, Normal
 
 AIM = "--env_id toy_envs:Aim-v0"
 SCALES = ["none", "baseline", "popart", "value_rescale", "symlog"]

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import curves, ppo, refusal, settings, spo, train, train_until
 from torch.utils.tensorboard import SummaryWriter
 
+from helpers import curves, ppo, refusal, settings, spo, train, train_until
 from runtools import figures, report, stats
 from runtools.events import EventFiles
 from runtools.runs import RETURN, read_groups

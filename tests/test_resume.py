@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+
 from helpers import (
     GRADIENT_SCRIPTS,
     ON_POLICY,

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+
 from helpers import (
     GRADIENT_SCRIPTS,
     SCRIPTS,

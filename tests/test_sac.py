@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import new_agent, new_learner, one_critic, sac, train, values, weights
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+from helpers import new_agent, new_learner, one_critic, sac, train, values, weights
 
 
 def tanh_gaussian(mean, log_std):

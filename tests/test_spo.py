@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import curves, new_agent, settings, spo, train
 from torch.distributions import Normal, kl_divergence
+
+from helpers import curves, new_agent, settings, spo, train
 
 
 def moved_agent_and_batch(text):

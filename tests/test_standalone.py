@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from helpers import ROOT, SCRIPTS, flags, launch, over, read, train, train_until, weights
 
 OWN_ENV = """

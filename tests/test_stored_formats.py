@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, ars, curves, over, read
 
+from helpers import ROOT, SCRIPTS, ars, curves, over, read
 from runtools import play, report
 
 SAMPLES = ROOT / "tests/samples/format1"

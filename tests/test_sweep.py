@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, curves, has_ended, refusal, spo, wait_for, weights
 
+from helpers import ROOT, curves, has_ended, refusal, spo, wait_for, weights
 from runtools import local, sweep
 
 STAND_IN = """
@@ -77,6 +77,7 @@ def test_slurm_times():
         ("spo -- --seed 3", "--seed is given twice"),
         ("spo -- --run-dir x", "--run_dir cannot be used"),
         ("spo ppo --seed 1-9999", "at most 10,000"),
+        ("spo --slurm --time 2", "at least 3 minutes"),
         ("spo --cpus 9999", "cores here"),
     ],
 )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from helpers import new_agent, new_learner, one_critic, settings, td3
 
 

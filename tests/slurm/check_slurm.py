@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, curves, spo, wait_for, weights
 
+from helpers import ROOT, curves, spo, wait_for, weights
 from runtools import sweep
 
 
@@ -30,12 +30,12 @@ def running_jobs():
 
 
 def test_jobs_that_are_requeued_or_out_of_time_resume_exactly(cluster):
-    """Each run sleeps through 80 seconds, and a job may take 60."""
+    """Each run sleeps through 184 seconds, and a job may take 180."""
     flags = "--total_time_steps 2048 --num_envs 2 --num_steps 32 --update_epochs 1 --no_cuda"
     task = "--env_id toy_envs:PausingHopper-v0"
-    words = f"spo {task} --seed 1-2 --slurm --partition test --time 1 -- {flags}".split()
+    words = f"spo {task} --seed 1-2 --slurm --partition test --time 3 -- {flags}".split()
     command = [sys.executable, "-m", "runtools.sweep", *words]
-    with subprocess.Popen(command, env=os.environ | {"TOY_PAUSE": "0.04"}) as process:
+    with subprocess.Popen(command, env=os.environ | {"TOY_PAUSE": "0.09"}) as process:
         wait_for(lambda: any(file.stat().st_size for file in Path().rglob("events.*")))
         process.kill()
     wait_for(running_jobs)
