@@ -218,9 +218,8 @@ def compute_loss(
         pre_tanh = mean + std * noise
         log_prob = tanh_gaussian_log_prob(noise, log_std, pre_tanh)
         alpha = agent.log_alpha.detach().exp()
-        soft_value = (
-            q_values(critics, batch.obs, pre_tanh.tanh(), 2).min(0).values - alpha * log_prob
-        )
+        fresh_q = q_values(critics, batch.obs, pre_tanh.tanh(), 2)
+        soft_value = fresh_q.min(0).values - alpha * log_prob
 
     # V(s) moves toward it.
     value_loss = 0.5 * mse_loss(agent.value(batch.obs).squeeze(-1), soft_value.detach())
@@ -253,9 +252,8 @@ class Policy:
 
     def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
         mean, log_std = self.network(obs).reshape(len(obs), 2, -1).swapaxes(0, 1)
-        return np.tanh(
-            mean if noise is None else mean + np.exp(log_std.clip(*LOG_STD_RANGE)) * noise
-        )
+        std = np.exp(log_std.clip(*LOG_STD_RANGE))
+        return np.tanh(mean if noise is None else mean + std * noise)
 
     def describe(self) -> dict[str, Any]:
         """This policy's part of the policy file."""
@@ -290,9 +288,8 @@ class ReplayBuffer:
         self.added += len(rows)
 
     def sample(self, count: int) -> Tensor:
-        return self.rows.index_select(
-            0, torch.randint(len(self), (count,), device=self.rows.device)
-        )
+        indices = torch.randint(len(self), (count,), device=self.rows.device)
+        return self.rows.index_select(0, indices)
 
     def unpack(self, rows: Tensor, normalise: Callable[[Tensor], Tensor]) -> Transitions:
         both_obs, action, reward, terminated = rows.split(self.widths, -1)
@@ -425,9 +422,8 @@ class Learner:
         for count in range(updates_due(args, before), updates_due(args, after)):
             with_actor = (count + 1) % args.policy_delay == 0
             self.latest |= self.steps[with_actor](self.buffer.sample(args.batch_size))
-        if self.latest and (
-            after // 100 > before // 100 or not math.isfinite(self.latest["losses/total"])
-        ):
+        diverged = not math.isfinite(self.latest.get("losses/total", 0))
+        if diverged or (self.latest and after // 100 > before // 100):
             rate = self.descents["actor"].rate * factor
             return summarise([self.latest]) | {"charts/learning_rate": rate}
         return {}
@@ -456,10 +452,8 @@ def train(args: Args) -> dict[str, Any]:
             return run.result
         collector = run.enter_context(closing(Collector(args, agent, buffer)))
         learner = Learner(args, agent, buffer)
-        optimizers = {f"{name}_optimizer": d.optimizer for name, d in learner.descents.items()}
-        run.start(
-            Policy, agent=agent, buffer=buffer, collector=collector, learner=learner, **optimizers
-        )
+        adams = {f"{name}_optimizer": each.optimizer for name, each in learner.descents.items()}
+        run.start(Policy, agent=agent, buffer=buffer, collector=collector, learner=learner, **adams)
 
         while run.has_room_for(args.num_envs):
             warm_up = run.steps < args.learning_starts

@@ -261,9 +261,8 @@ class ReplayBuffer:
         self.added += len(rows)
 
     def sample(self, count: int) -> Tensor:
-        return self.rows.index_select(
-            0, torch.randint(len(self), (count,), device=self.rows.device)
-        )
+        indices = torch.randint(len(self), (count,), device=self.rows.device)
+        return self.rows.index_select(0, indices)
 
     def unpack(self, rows: Tensor, normalise: Callable[[Tensor], Tensor]) -> Transitions:
         both_obs, action, reward, terminated = rows.split(self.widths, -1)
@@ -402,9 +401,8 @@ class Learner:
         for count in range(updates_due(args, before), updates_due(args, after)):
             with_actor = (count + 1) % args.policy_delay == 0
             self.latest |= self.steps[with_actor](self.buffer.sample(args.batch_size))
-        if self.latest and (
-            after // 100 > before // 100 or not math.isfinite(self.latest["losses/total"])
-        ):
+        diverged = not math.isfinite(self.latest.get("losses/total", 0))
+        if diverged or (self.latest and after // 100 > before // 100):
             rate = self.descents["actor"].rate * factor
             return summarise([self.latest]) | {"charts/learning_rate": rate}
         return {}
@@ -433,10 +431,8 @@ def train(args: Args) -> dict[str, Any]:
             return run.result
         collector = run.enter_context(closing(Collector(args, agent, buffer)))
         learner = Learner(args, agent, buffer)
-        optimizers = {f"{name}_optimizer": d.optimizer for name, d in learner.descents.items()}
-        run.start(
-            Policy, agent=agent, buffer=buffer, collector=collector, learner=learner, **optimizers
-        )
+        adams = {f"{name}_optimizer": each.optimizer for name, each in learner.descents.items()}
+        run.start(Policy, agent=agent, buffer=buffer, collector=collector, learner=learner, **adams)
 
         while run.has_room_for(args.num_envs):
             warm_up = run.steps < args.learning_starts
