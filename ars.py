@@ -340,6 +340,17 @@ def to_env_action(space: Any, action: np.ndarray) -> Any:
     return clip_to(space, action)
 
 
+def quick_actor(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
+    """From one observation to its action. NumPy's cost for each call is all the cost of a linear
+    policy, so that gets a form with only two calls."""
+    network, (layer, *others) = policy.networks[0], policy.networks[0].layers
+    is_linear = layer["kind"] == "linear" and not others and not layer["bias"].any()
+    if not is_linear or policy.squash or network.clip < math.inf:
+        return lambda obs: policy(obs[None])[0]
+    weight, mean = layer["weight"] / network.std, network.mean
+    return lambda obs: weight.dot(obs - mean)
+
+
 class Trial(NamedTuple):
     """One episode of one nudged expert."""
 
@@ -362,11 +373,12 @@ class TrialPlayer:
         args, env, expert = self.args, self.env, self.agent.experts[index]
         expert.set_weights(weights)
         expert.obs_moments.mean, expert.obs_moments.var = torch.tensor(moments)
-        policy, visited, ended = Policy(self.agent, only=index), [], False
+        policy = Policy(self.agent, only=index)
+        act, visited, ended = quick_actor(policy), [], False
         env.reset(seed)
         while not ended and env.length < LONGEST_EPISODE:
             visited.append(env.obs)
-            ended = env.step(policy(env.obs[None])[0])[-1]
+            ended = env.step(act(env.obs))[-1]
 
         states = np.array(visited, np.float64)
         fitness, dimension = env.score - args.shift * env.length, math.nan

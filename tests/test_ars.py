@@ -87,6 +87,19 @@ def test_defaults_follow_the_task_and_are_shown(capsys):
     assert "--num_directions 230" in ars.build_parser().format_help()
 
 
+@pytest.mark.parametrize("change", ["none", "bias", "clip", "squash", "layers"])
+def test_trials_act_as_the_evaluated_policy_does(change):
+    _, agent = new_agent(ars, "--hidden_sizes 4" * (change == "layers"))
+    rng, (expert,) = np.random.default_rng(0), agent.experts
+    expert.set_weights(rng.normal(size=len(expert.get_weights())))
+    expert.obs_moments.merge(rng.normal(5, 0.3, (9, 3)))
+    expert.network[-1].bias.data += change == "bias"
+    expert.obs_moments.clip = 2 if change == "clip" else np.inf
+    agent.squash = change == "squash"
+    policy, obs = ars.Policy(agent), np.float32([4, 5.2, 5])
+    assert ars.quick_actor(policy)(obs) == pytest.approx(policy(obs[None])[0], abs=1e-5)
+
+
 def test_an_mlp_starts_at_zero_with_seeded_hidden_layers():
     first, again, other = (
         new_agent(ars, f"--hidden_sizes 8 --seed {seed}")[1] for seed in (1, 1, 2)
