@@ -1,6 +1,7 @@
 """One timed training of one library, in a process of its own. speed.py starts it."""
 
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -137,16 +139,34 @@ def contrib_ars(job: dict[str, Any], clock: Clock) -> None:
             pool.close()
 
 
-def step_bare_env(env_id: str, seconds: float) -> float:
+def record_ars(env_id: str) -> list[tuple[int, list[np.ndarray]]]:
+    """The seed and actions of each episode of ARS's second iteration, the first that is timed."""
+    ars = load_script("ars")
+    args = ars.parse_args(["--env_id", env_id])
+    agent = ars.Agent(args, ars.Env(args))
+    player = ars.TrialPlayer(args, agent)
+    directions, jobs = ars.plan_trials(args, agent, args.noise[0])
+    ars.update(args, agent, directions, [player.play(*job) for job in jobs], args.step_size[0])
+    episodes = []
+    for job in ars.plan_trials(args, agent, args.noise[0])[1]:
+        with mock.patch.object(player.env.env, "step", wraps=player.env.env.step) as step:
+            player.play(*job)
+        episodes.append((job[-1], [call.args[0] for call in step.call_args_list]))
+    return episodes
+
+
+def step_bare_env(env_id: str, seconds: float, episodes: Any) -> float:
     import gymnasium as gym
 
     env = gym.make(env_id, disable_env_checker=True)
-    env.reset(seed=1)
     space: Any = env.action_space
-    actions = np.random.default_rng(1).normal(size=(1000, *space.shape)).clip(space.low, space.high)
+    noise = np.random.default_rng(1).normal(size=(1000, *space.shape)).clip(space.low, space.high)
+    turns = itertools.cycle(episodes or [(None, noise.astype(space.dtype))])
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < seconds:
-        for action in actions.astype(space.dtype):
+        seed, actions = next(turns)
+        env.reset(seed=seed)
+        for action in actions:
             if any(env.step(action)[2:4]):
                 env.reset()
         steps += len(actions)
@@ -154,9 +174,11 @@ def step_bare_env(env_id: str, seconds: float) -> float:
 
 
 def bare_envs(job: dict[str, Any]) -> float:
-    """The limit of the on-policy methods: nothing but env steps, on every core."""
+    """The limit of SPO, PPO and ARS: nothing but env steps, on every core. The actions are random
+    or ARS's own: a step's cost depends on the contacts that they lead to."""
+    task = job["env_id"], job["seconds"], job.get("replay") and record_ars(job["env_id"])
     with multiprocessing.Pool(job["threads"]) as pool:
-        return sum(pool.starmap(step_bare_env, [(job["env_id"], job["seconds"])] * job["threads"]))
+        return sum(pool.starmap(step_bare_env, [task] * job["threads"]))
 
 
 def bare_products(job: dict[str, Any]) -> float:

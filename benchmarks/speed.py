@@ -43,11 +43,16 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
             "sb3-contrib ARS, one process": [peer],
             "sb3-contrib ARS, asynchronous": [peer | {"workers": CORES}],
             **envs,
+            "Limit: bare envs, on ARS's actions": [
+                {"library": "envs", "threads": CORES, "replay": True}
+            ],
         }
     rows: dict[str, list[Job]] = {}
     for script in ["spo", "ppo"] if method == "ppo" else [method]:
         job = {"library": "ours", "method": script}
         rows[script.upper()] = [job]
+        if method != "ppo":
+            rows[f"{script.upper()} --bf16"] = [job | {"flags": ["--bf16"]}]
         if cuda:
             rows[f"{script.upper()} --cuda_graphs"] = [job | {"flags": ["--cuda_graphs"]}]
     for name, library in PEERS.items():
