@@ -528,15 +528,17 @@ class Moments(nn.Module):
     mean: Tensor
     var: Tensor
 
-    def __init__(self, size: int, clip: float = math.inf) -> None:
+    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
         super().__init__()
-        self.clip = clip
+        self.clip, self.floor = clip, floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
 
     @property
     def std(self) -> Tensor:
+        if self.floor:
+            return self.var.sqrt().clamp(min=self.floor)
         return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
 
     def forward(self, x: Tensor) -> Tensor:
@@ -639,6 +641,9 @@ def make_env(args: Args) -> gym.Env:
     except Exception as error:
         name = args.env_id.rpartition(":")[2]
         nearest = difflib.get_close_matches(name, gym.registry.keys() - {name}, n=1)
+        if re.match(r"Fetch|Hand[A-Z]|\w+Maze_", name) and "gymnasium_robotics" not in sys.modules:
+            advice = f"pip install gymnasium-robotics, and write gymnasium_robotics:{name}"
+            raise RunError(f"cannot make --env_id {args.env_id}: {advice}") from error
         if isinstance(error, gym.error.UnregisteredEnv) and nearest:
             raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
         cause = f"{type(error).__name__}: {error}"

@@ -32,9 +32,9 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from types import UnionType
 from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_origin
@@ -43,6 +43,7 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 import torch
+from gymnasium.vector.utils import batch_space, iterate
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -99,6 +100,19 @@ class Args:
     layer_norm: bool = flag(False, "normalise the critics' hidden layers")
     bf16: bool = flag(False, "those layers use bfloat16: faster on hardware that has it")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
+
+    her: Literal["none", "future", "final"] = flag(
+        "none", "relabel samples with a goal that was achieved later", group="hindsight"
+    )
+    her_ratio: float = flag(0.8, "the share of samples that is relabelled", high=1)
+    her_success_score: float | None = flag(None, "better episodes keep their goal", low=-1e15)
+    goals_from_demos: bool = flag(False, "train toward the last states of the demonstrations")
+
+    demos: str = flag("", "a Minari dataset's id or folder", group="demonstrations")
+    demo_batch_size: int = flag(32, "samples of it that join each batch", low=1)
+    rl_weight: float = flag(0.001, "with --demos: the weight of the actor's usual loss")
+    bc_weight: float = flag(1.0, "with --demos: the weight of its distance to their actions")
+    q_filter: bool = flag(True, "count only actions that the critic prefers to the actor's")
 
     eval_every: int = flag(10_000, "steps between evaluations; 0: at the end", group="evaluation")
     eval_episodes: int = flag(10, "episodes in one evaluation", low=1)
@@ -190,7 +204,7 @@ class Agent(nn.Module):
             self.critics = Bfloat16(*self.critics)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
-        self.obs_moments = Moments(obs_size)
+        self.obs_moments = Moments(obs_size, **({} if args.her == "none" else GOAL_SCALING))
 
 
 def smooth(args: Args, action: Tensor) -> Tensor:
@@ -224,8 +238,12 @@ def compute_loss(
         return q_loss, figures
 
     # The actor raises the first critic's value of its action.
+    action = agent.actor(batch.obs).tanh()
     with frozen(agent.critics) as critics:
-        actor_loss = -q_values(critics, batch.obs, agent.actor(batch.obs).tanh(), 1).mean()
+        actor_loss = -q_values(critics, batch.obs, action, 1).mean()
+    if args.demos:
+        actor_loss, cloning = add_cloning(args, agent, batch, action, actor_loss)
+        figures |= cloning
     return q_loss + actor_loss, figures | {"losses/actor_loss": actor_loss}
 
 
@@ -256,10 +274,12 @@ def to_env_action(space: Any, action: np.ndarray) -> Any:
 class ReplayBuffer:
     """The latest transitions as float32 rows. Step t of env i is in row t * num_envs + i."""
 
+    extra_columns = 0
+
     def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
         self.widths = [2 * env.obs_size, gym.spaces.flatdim(env.action_space), 1, 1]
         steps = math.ceil(min(args.buffer_size, args.total_time_steps) / args.num_envs)
-        shape = steps * args.num_envs, sum(self.widths)
+        shape = steps * args.num_envs, sum(self.widths) + self.extra_columns
         if device.type == "cpu":
             check_memory(4 * math.prod(shape), "--buffer_size")
         self.rows = torch.empty(shape, device=device)  # a page costs nothing until it is written
@@ -383,8 +403,10 @@ def updates_due(args: Args, steps: int) -> int:
 class Learner:
     """Improves the agent on batches from the buffer."""
 
-    def __init__(self, args: Args, agent: Agent, buffer: ReplayBuffer) -> None:
-        self.args, self.agent, self.buffer = args, agent, buffer
+    def __init__(
+        self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None = None
+    ) -> None:
+        self.args, self.agent, self.buffer, self.demos = args, agent, buffer, demos
         critics = agent.critics.parameters()
         self.descents = {
             "critics": Descent(args, critics, args.critic_lr, args.critic_grad_norm),
@@ -414,7 +436,10 @@ class Learner:
             descent.scale_rate(factor)
         for count in range(updates_due(args, before), updates_due(args, after)):
             with_actor = (count + 1) % args.policy_delay == 0
-            self.latest |= self.steps[with_actor](self.buffer.sample(args.batch_size))
+            rows = self.buffer.sample(args.batch_size)
+            if self.demos:
+                rows = torch.cat([rows, self.demos.sample(args.demo_batch_size)])
+            self.latest |= self.steps[with_actor](rows)
         diverged = not math.isfinite(self.latest.get("losses/total", 0))
         if diverged or (self.latest and after // 100 > before // 100):
             rate = self.descents["actor"].rate * factor
@@ -437,14 +462,16 @@ def train(args: Args) -> dict[str, Any]:
     with closing(Env(args)) as env:
         check_settings(args, env)
         agent = Agent(args, env).to(device)
-        buffer = ReplayBuffer(args, env, device)
+        buffer = (ReplayBuffer if args.her == "none" else HindsightBuffer)(args, env, device)
+        demos = load_demos(args, env, buffer) if args.demos else None
     load_initial_weights(args, agent)
 
     with Run(args, device) as run:
         if run.result:
             return run.result
-        collector = run.enter_context(closing(Collector(args, agent, buffer)))
-        learner = Learner(args, agent, buffer)
+        kind = Collector if args.her == "none" else partial(HindsightCollector, demos=demos)
+        collector = run.enter_context(closing(kind(args, agent, buffer)))
+        learner = Learner(args, agent, buffer, demos)
         adams = {f"{name}_optimizer": each.optimizer for name, each in learner.descents.items()}
         run.start(Policy, agent=agent, buffer=buffer, collector=collector, learner=learner, **adams)
 
@@ -468,6 +495,7 @@ def check_settings(args: Args, env: "Env") -> None:
     check_memory(100_000 * args.num_envs, "--num_envs")
     width = 4 * env.obs_size + sum(args.hidden_sizes) + 4 * sum(args.critic_sizes)
     check_memory(4 * width * args.batch_size, "--batch_size")
+    check_memory(4 * width * args.demo_batch_size, "--demo_batch_size")
     last_step = args.total_time_steps // args.num_envs * args.num_envs
     if updates_due(args, last_step) < args.policy_delay:
         raise RunError(
@@ -476,7 +504,275 @@ def check_settings(args: Args, env: "Env") -> None:
         )
     if args.norm_obs and args.learning_starts < 2 and not args.init_from:
         raise RunError("--norm_obs takes its moments from the warm-up: raise --learning_starts")
+    if args.goals_from_demos and (args.her == "none" or not args.demos):
+        raise RunError("--goals_from_demos needs --her and --demos")
     check_lr_schedule(args.lr_schedule)
+
+
+# --- Hindsight and demonstrations: only --her and --demos use these. You may stop reading. --------
+
+
+GOAL_SCALING = {"clip": 5.0, "floor": 0.01}  # of the normaliser
+
+
+class Goals:
+    """Where an env's goals are in a flat observation, and what it makes of other goals."""
+
+    def __init__(self, env: "Env") -> None:
+        spaces = getattr(env.obs_space, "spaces", None)
+        keys = "achieved_goal", "desired_goal"
+        if not (
+            isinstance(spaces, dict)
+            and all(
+                isinstance(spaces.get(k), gym.spaces.Box | gym.spaces.MultiBinary) for k in keys
+            )
+            and spaces["achieved_goal"].shape == spaces["desired_goal"].shape
+            and env.env.has_wrapper_attr("compute_reward")
+        ):
+            raise RunError(
+                "--her needs an env with compute_reward, and with achieved_goal and desired_goal "
+                "arrays of one shape in its observations, such as gymnasium_robotics:FetchReach-v4"
+            )
+        edges = pairwise([0, *accumulate(map(gym.spaces.flatdim, spaces.values()))])
+        places = {key: slice(*edge) for key, edge in zip(spaces, edges, strict=True)}
+        self.achieved, self.desired = places["achieved_goal"], places["desired_goal"]
+        self.space = spaces["desired_goal"]
+
+        trial, rewards = self.try_goals(env)
+        self.reward, self.terminated = batched(env, "compute_reward", *trial), None
+        if env.env.has_wrapper_attr("compute_terminated"):
+            self.terminated = batched(env, "compute_terminated", *trial)
+        if not np.allclose(self.reward(*trial)[: len(rewards)], rewards, atol=1e-4):
+            raise RunError("--her needs compute_reward to give the rewards that the env's steps do")
+
+    def try_goals(self, env: "Env") -> tuple[tuple[np.ndarray, np.ndarray], list[float]]:
+        """The goals after some first steps, then the same as if reached; and the steps' rewards."""
+        seen, rewards = [], []
+        for seed in range(8):
+            env.reset(seed)
+            rewards.append(env.step(np.zeros(env.action_space.shape))[1])
+            seen.append(env.obs)
+        obs = np.array(seen + seen)
+        obs[len(seen) :, self.desired] = obs[len(seen) :, self.achieved]
+        return self.split(obs), rewards
+
+    def split(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The achieved and desired goals of flat observations, as the env has them."""
+        goals = np.array([obs[:, self.achieved], obs[:, self.desired]], self.space.dtype)
+        achieved, desired = goals.reshape(2, len(obs), *self.space.shape)
+        return achieved, desired
+
+
+def batched(env: "Env", name: str, achieved: np.ndarray, desired: np.ndarray) -> Callable[..., Any]:
+    """An env's function of two goals, for many at once. Not every env's takes a batch: the mazes'
+    compute_terminated gives one wrong answer for it. So it is tried on these goals first."""
+    function = env.env.get_wrapper_attr(name)
+
+    def at_once(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        return np.full(len(achieved), function(achieved, desired, {}), np.float32)
+
+    def one_by_one(achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        pairs = zip(achieved, desired, strict=True)
+        return np.array([function(*pair, {}) for pair in pairs], np.float32).ravel()
+
+    try:
+        expected = one_by_one(achieved, desired)
+    except Exception as error:
+        raise RunError(f"--her calls {name} with an empty info, and got {error!r}") from error
+    with suppress(Exception):
+        if np.allclose(at_once(achieved, desired), expected):
+            return at_once
+    say(f"This env's {name} takes no batch of goals, so it is called for each, which is slower.")
+    return one_by_one
+
+
+class HindsightBuffer(ReplayBuffer):
+    """--her (arXiv 1707.01495): samples pretend that a goal achieved later was the desired one.
+
+    A last column holds how many steps of its episode follow a row: infinity until the episode has
+    ended, and -1 if it is not to be relabelled.
+    """
+
+    extra_columns = 1
+    last_goals: np.ndarray  # of demonstrations
+
+    def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
+        super().__init__(args, env, device)
+        self.args, self.goals, self.obs_size = args, Goals(env), env.obs_size
+
+    def add(self, *columns: Any) -> None:
+        super().add(*columns, np.full(len(columns[0]), np.inf))
+
+    def end_episode(self, index: int, length: int, score: float) -> None:
+        """The latest step of env `index` has ended its episode."""
+        envs, enough = self.args.num_envs, self.args.her_success_score
+        steps_left = torch.arange(min(length, len(self.rows) // envs), device=self.rows.device)
+        indices = (self.added - envs * (steps_left + 1) + index) % len(self.rows)
+        self.rows[indices, -1] = -1 if enough is not None and score > enough else steps_left.float()
+
+    def sample(self, count: int) -> Tensor:
+        indices = torch.randint(len(self), (count,), device=self.rows.device)
+        return self.relabel(indices, *torch.rand(2, count, device=self.rows.device))
+
+    def relabel(self, indices: Tensor, whether: Tensor, how_far: Tensor) -> Tensor:
+        """These rows, some with new goals. `whether` and `how_far` are random, from 0 to 1."""
+        args, goals, capacity = self.args, self.goals, len(self.rows)
+        rows, steps_left = self.rows.index_select(0, indices).tensor_split([-1], 1)
+
+        # Rows are overwritten oldest first, so all the later steps of a row's episode are held.
+        steps_since = (self.added - 1 - indices) % capacity // args.num_envs
+        ahead = steps_left[:, 0].clamp(min=0).minimum(steps_since)
+        ahead = how_far * (ahead + 1) if args.her == "future" else ahead
+        later = self.rows.index_select(0, (indices + args.num_envs * ahead.long()) % capacity)
+
+        new = rows.clone()
+        obs, next_obs = new[:, : self.obs_size], new[:, self.obs_size :]
+        goal = later[:, self.obs_size :][:, goals.achieved]  # after that step, not before it
+        obs[:, goals.desired] = next_obs[:, goals.desired] = goal
+        pairs = goals.split(to_numpy(next_obs))
+        new[:, -2] = torch.from_numpy(goals.reward(*pairs))
+        if goals.terminated:
+            new[:, -1] = torch.from_numpy(goals.terminated(*pairs))
+        return torch.where((whether[:, None] < args.her_ratio) & (steps_left >= 0), new, rows)
+
+    def teach(self, moments: "Moments", rows: Tensor) -> None:
+        """Move the normaliser. It must cover achieved goals too, since they become desired ones."""
+        obs = rows[:, : self.obs_size].repeat(2, 1)
+        obs[: len(rows), self.goals.desired] = rows[:, self.goals.achieved]
+        moments.merge(obs)
+
+
+class HindsightCollector(Collector):
+    """Tells the buffer where episodes end, and keeps the normaliser moving."""
+
+    buffer: HindsightBuffer
+
+    def __init__(self, args: Args, agent: Agent, buffer: Any, demos: Any) -> None:
+        super().__init__(args, agent, buffer)
+        if demos:
+            buffer.teach(agent.obs_moments, demos.rows)
+        for env in self.envs if args.goals_from_demos else []:
+            env.env = DemonstratedGoals(env.env, demos.last_goals)
+            env.restart()
+
+    def step(self, warm_up: bool) -> list["Episode"]:
+        buffer, start = self.buffer, self.buffer.added % len(self.buffer.rows)
+        episodes = super().step(warm_up)
+        ended = [env.index for env in self.envs if env.length == 0]
+        for index, episode in zip(ended, episodes, strict=True):
+            buffer.end_episode(index, episode.length, episode.score)
+        buffer.teach(self.agent.obs_moments, buffer.rows[start : start + len(self.envs)])
+        self.policy = None  # which holds a copy of the normaliser
+        return episodes
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for env, saved in zip(self.envs, state["envs"], strict=True):
+            if env.episodes > saved["episodes"]:  # it could not be replayed, so it has ended
+                self.buffer.end_episode(env.index, saved["length"], -math.inf)
+
+
+class DemonstratedGoals(gym.Wrapper):
+    """--goals_from_demos: each episode's goal is where one of the demonstrations ended."""
+
+    def __init__(self, env: gym.Env, choices: np.ndarray) -> None:
+        super().__init__(env)
+        self.choices = choices
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self.goal = np.random.default_rng([seed or 0, 1]).choice(self.choices)
+        return obs | {"desired_goal": self.goal}, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+        obs, _, terminated, truncated, info = self.env.step(action)
+        question, cannot_go_on = (obs["achieved_goal"], self.goal, info), terminated or truncated
+        reward = self.get_wrapper_attr("compute_reward")(*question)
+        if self.has_wrapper_attr("compute_terminated"):
+            terminated = self.get_wrapper_attr("compute_terminated")(*question)
+        return obs | {"desired_goal": self.goal}, reward, terminated, cannot_go_on, info
+
+
+def read_demos(args: Args, env: "Env") -> list[tuple[np.ndarray, ...]]:
+    """--demos: each episode of a Minari dataset, in the order of Transitions' fields."""
+
+    def layout(space: Any) -> Any:
+        if isinstance(space, gym.spaces.Dict):
+            return {key: layout(part) for key, part in space.items()}
+        return gym.spaces.flatdim(space)
+
+    minari, space = import_extra("minari", "--demos"), env.action_space
+    path = Path(args.demos).expanduser()
+    path = path if path.exists() else minari.storage.get_dataset_path(args.demos)
+    path = path / "data" if (path / "data").is_dir() else path
+    if not (path / "metadata.json").is_file():
+        raise RunError(f"--demos {args.demos} is neither the id nor the folder of a Minari dataset")
+    try:
+        # Without its spaces, Minari would run whatever the dataset names as its env.
+        about = json.loads((path / "metadata.json").read_bytes())
+        dataset = (
+            about["observation_space"] and about["action_space"] and minari.MinariDataset(path)
+        )
+        episodes = [episode for episode in dataset if len(episode)]
+    except Exception as error:
+        raise RunError(f"--demos {args.demos} is cut off or damaged: {error!r}") from error
+    if not episodes:
+        raise RunError(f"--demos {args.demos} is empty")
+    if layout(dataset.observation_space) != layout(env.obs_space):
+        raise RunError(
+            f"--demos {args.demos} has observations of size {layout(dataset.observation_space)}, "
+            f"and {args.env_id} of {layout(env.obs_space)}"
+        )
+    theirs = dataset.action_space
+    if not is_continuous(theirs) or gym.spaces.Box(theirs.low, theirs.high) != gym.spaces.Box(
+        space.low, space.high
+    ):
+        raise RunError(f"--demos {args.demos} has the actions {theirs}, and {args.env_id} {space}")
+
+    columns: list[tuple[np.ndarray, ...]] = []
+    for episode in episodes:
+        steps = iterate(batch_space(dataset.observation_space), episode.observations)
+        obs = np.array([gym.spaces.flatten(env.obs_space, step) for step in steps])
+        actions = 2 * (episode.actions - space.low) / (space.high - space.low).clip(1e-9) - 1
+        actions = actions.reshape(len(actions), -1).clip(-1, 1)
+        columns.append((obs[:-1], obs[1:], actions, episode.rewards, episode.terminations))
+        if not all(len(x) == len(episode) and np.isfinite(x).all() for x in columns[-1]):
+            raise RunError(
+                f"--demos {args.demos}: episode {episode.id} is cut off or not finite. It needs "
+                "one more observation than it has actions, rewards and terminations"
+            )
+    return columns
+
+
+def load_demos(args: Args, env: "Env", buffer: ReplayBuffer) -> ReplayBuffer:
+    """A buffer of the same kind that holds just the demonstrations, and is never added to."""
+    episodes = read_demos(args, env)
+    steps = sum(len(obs) for obs, *_ in episodes)
+    sizes = replace(args, num_envs=1, buffer_size=steps, total_time_steps=steps)
+    demos = type(buffer)(sizes, env, buffer.rows.device)
+    for obs, next_obs, actions, rewards, terminated in episodes:
+        demos.add(obs, next_obs, actions, rewards, terminated)
+        if isinstance(demos, HindsightBuffer):
+            demos.end_episode(0, len(obs), rewards.sum())
+    if isinstance(demos, HindsightBuffer):
+        demos.last_goals, _ = demos.goals.split(np.array([each[1][-1] for each in episodes]))
+    return demos
+
+
+def add_cloning(
+    args: Args, agent: Agent, batch: Transitions, action: Tensor, actor_loss: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """--demos (arXiv 1709.10089): pull the actor's action toward the demonstrated one, wherever
+    the first critic prefers that. The demonstrations are the last rows of the batch."""
+    obs, shown, own = (x[-args.demo_batch_size :] for x in (batch.obs, batch.action, action))
+    passes = torch.ones(len(obs), device=obs.device)
+    if args.q_filter:
+        with torch.no_grad():
+            shown_q, own_q = (q_values(agent.critics, obs, each, 1)[0] for each in (shown, own))
+        passes = (shown_q > own_q).float()
+    cloning_loss = (passes * (own - shown).square().sum(-1)).mean()
+    figures = {"losses/bc_loss": cloning_loss, "losses/q_filter_share": passes.mean()}
+    return args.rl_weight * actor_loss + args.bc_weight * cloning_loss, figures
 
 
 # --- Plumbing: the same in every script, and nothing about the method. You may stop reading. ------
@@ -508,15 +804,17 @@ class Moments(nn.Module):
     mean: Tensor
     var: Tensor
 
-    def __init__(self, size: int, clip: float = math.inf) -> None:
+    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
         super().__init__()
-        self.clip = clip
+        self.clip, self.floor = clip, floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
 
     @property
     def std(self) -> Tensor:
+        if self.floor:
+            return self.var.sqrt().clamp(min=self.floor)
         return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
 
     def forward(self, x: Tensor) -> Tensor:
@@ -675,6 +973,9 @@ def make_env(args: Args) -> gym.Env:
     except Exception as error:
         name = args.env_id.rpartition(":")[2]
         nearest = difflib.get_close_matches(name, gym.registry.keys() - {name}, n=1)
+        if re.match(r"Fetch|Hand[A-Z]|\w+Maze_", name) and "gymnasium_robotics" not in sys.modules:
+            advice = f"pip install gymnasium-robotics, and write gymnasium_robotics:{name}"
+            raise RunError(f"cannot make --env_id {args.env_id}: {advice}") from error
         if isinstance(error, gym.error.UnregisteredEnv) and nearest:
             raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
         cause = f"{type(error).__name__}: {error}"

@@ -50,7 +50,12 @@ def write_dataset(dataset_id: str, env: gym.Env, episodes: list[Episode], algori
         )
         for episode in episodes
     ]
+    task: dict[str, Any] = {"env": env}
+    try:
+        env.spec.to_json()  # type: ignore[union-attr]
+    except (ValueError, TypeError):  # registered by its class, which a dataset cannot name
+        task = {"observation_space": env.observation_space, "action_space": env.action_space}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is set to None")  # an author, a link and so on
-        minari.create_dataset_from_buffers(dataset_id, buffers, env, algorithm_name=algorithm)
+        warnings.filterwarnings("ignore", ".*is (set to )?None")  # an author, a link and so on
+        minari.create_dataset_from_buffers(dataset_id, buffers, algorithm_name=algorithm, **task)
     return str(minari.storage.get_dataset_path(dataset_id))

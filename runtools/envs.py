@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 import warnings
 from typing import Any
@@ -26,7 +27,11 @@ def make_env(env_id: str, **options: Any) -> gym.Env:
             warnings.filterwarnings("ignore", ".*is out of date")
             return gym.make(env_id, **{"disable_env_checker": True} | options)
     except Exception as error:
-        nearest = difflib.get_close_matches(env_id.rpartition(":")[2], gym.registry, n=1)
+        name = env_id.rpartition(":")[2]
+        if re.match(r"Fetch|Hand[A-Z]|\w+Maze_", name) and "gymnasium_robotics" not in sys.modules:
+            advice = f"pip install gymnasium-robotics, and write gymnasium_robotics:{name}"
+            raise ToolError(f"cannot make {env_id}: {advice}") from error
+        nearest = difflib.get_close_matches(name, gym.registry, n=1)
         unknown = isinstance(error, gym.error.UnregisteredEnv) and nearest
         cause = f"did you mean {nearest[0]}?" if unknown else f"{type(error).__name__}: {error}"
         raise ToolError(f"cannot make {env_id}: {cause}") from error

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from helpers import GRADIENT_SCRIPTS, ars, over, ppo, read, train, train_until
+from helpers import GRADIENT_SCRIPTS, OFF_POLICY, ars, over, ppo, read, train, train_until
+from runtools import play
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 TASK = "--env_id Pendulum-v1 --total_time_steps 512 --cuda"
@@ -43,6 +44,18 @@ def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
     assert_close_runs("run", "whole")
     assert not any(tensor.is_cuda for tensor in read("run/policy.pt")["agent"].values())
     assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 640")["steps"] == 640
+
+
+@over(OFF_POLICY)
+def test_hindsight_demonstrations_and_bf16_work_in_graphs(script, monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    text = "--env_id toy_envs:Bits-v0 --her future --buffer_size 100 --cuda --bf16"
+    train(script, f"{text} --run_dir teacher")
+    play.play(["teacher", "--record", "mine-v0"])
+    train(script, f"{text} --demos mine-v0")
+    train_until(script, 128, f"{text} --demos mine-v0 --cuda_graphs --run_dir graphs")
+    train(script, f"{text} --demos mine-v0 --cuda_graphs --run_dir graphs --resume")
+    assert_close_runs("run", "graphs")
 
 
 def test_the_gate_of_ars_trains_on_the_gpu():

@@ -136,6 +136,66 @@ class Mirror(gym.Env):
         return self.obs, -float((action[0] - side * x) ** 2), False, False, {}
 
 
+class Bits(gym.Env):
+    """Flip bits until they spell the goal. A step costs 1 until then.
+
+    Each action flips the bit with the largest number. `quirk` breaks one habit of goal envs.
+    """
+
+    def __init__(self, bits=4, length=6, quirk=None):
+        self.bits, self.length, self.quirk = bits, length, quirk
+        goal = spaces.MultiBinary(bits)
+        parts = [("desired_goal", goal), ("observation", spaces.Box(0, 99, (1,)))]
+        self.observation_space = spaces.Dict([*parts, ("achieved_goal", goal)])
+        self.action_space = spaces.Box(-3, 1, (bits,))
+
+    def observe(self):
+        goals = {"achieved_goal": self.state.copy(), "desired_goal": self.goal}
+        return goals | {"observation": np.float32([self.t])}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=None if self.quirk == "unrepeatable" else seed)
+        self.state, self.goal = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.state[np.argmax(action)] ^= 1
+        self.t += 1
+        question = self.state, self.goal, {"cost": 0}
+        reward, reached = self.compute_reward(*question), self.compute_terminated(*question)
+        reward += self.quirk == "bonus"
+        return self.observe(), reward, reached, self.t == self.length, {"is_success": reached}
+
+    def compute_reward(self, achieved, desired, info):
+        cost = info["cost"] if self.quirk == "info" else 0
+        return -1.0 * (achieved ^ desired).any(None if self.quirk == "single" else -1) - cost
+
+    def compute_terminated(self, achieved, desired, info):
+        return (achieved == desired).all(None if self.quirk == "single" else -1)
+
+
+class Dot(gym.Env):
+    """Move a dot to within 0.15 of a goal, and keep it there. It has no compute_terminated."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+    observation_space = spaces.Dict(achieved_goal=action_space, desired_goal=action_space)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-0.5, 0.5, (2, 2))
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.place = (self.place + 0.2 * action).clip(-1, 1)
+        obs = {"achieved_goal": self.place, "desired_goal": self.goal}
+        reward = self.compute_reward(self.place, self.goal, {})
+        return obs, reward, False, False, {"is_success": reward == 0}
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) > 0.15)
+
+
 def pausing_hopper():
     """With TOY_PAUSE set it is slow, so that a test can stop its run half-way."""
 
@@ -147,8 +207,9 @@ def pausing_hopper():
     return gym.wrappers.TransformReward(gym.make("Hopper-v5", max_episode_steps=23), pause)
 
 
-for each in Counter, Nested, Fork, Aim:
+for each in Counter, Nested, Fork, Aim, Bits:
     gym.register(f"{each.__name__}-v0", each)
 gym.register("Mirror-v0", Mirror, max_episode_steps=10)
+gym.register("Dot-v0", Dot, max_episode_steps=10)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)
