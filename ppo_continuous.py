@@ -927,6 +927,7 @@ class Env:
 
     def __init__(self, args: Args) -> None:
         self.env = make_env(args)
+        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
         self.obs_space: Any = self.env.observation_space
         self.action_space: Any = self.env.action_space
         if not self.obs_space.is_np_flattenable:

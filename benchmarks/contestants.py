@@ -38,6 +38,7 @@ class Clock:
         self.untimed = 50 if off_policy else 2  # ticks in which JAX may still compile
         self.untimed *= job["method"] != "ars"  # whose iterations are long, and use no JAX
         self.ticks: list[tuple[float, int]] = []
+        self.hindsight: list[tuple[float, float]] = []  # when, and for how many seconds
 
     def tick(self, steps: int) -> None:
         if steps >= self.first_update:
@@ -48,7 +49,22 @@ class Clock:
 
     def result(self) -> dict[str, float]:
         (start, first), (end, last) = self.ticks[self.untimed], self.ticks[-1]
-        return {"sps": (last - first) / (end - start), "ready": self.ticks[0][0]}
+        result = {"sps": (last - first) / (end - start), "ready": self.ticks[0][0]}
+        if self.hindsight:
+            spent = sum(seconds for when, seconds in self.hindsight if start <= when < end)
+            result["hindsight"] = spent / (end - start)
+        return result
+
+    def count_as_hindsight(self, kind: type, method: str, sign: int) -> None:
+        function = getattr(kind, method)
+
+        def timed(*arguments: Any) -> Any:
+            start = time.time()
+            result = function(*arguments)
+            self.hindsight.append((start, sign * (time.time() - start)))
+            return result
+
+        setattr(kind, method, timed)
 
 
 def load_script(method: str) -> Any:
@@ -66,6 +82,11 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
             clock.tick(run.steps)
 
     script.Run.advance = timed_advance
+    if "--her" in job.get("flags", []):  # all sampling, and what collecting adds to the plain kind
+        clock.count_as_hindsight(script.HindsightBuffer, "sample", 1)
+        clock.count_as_hindsight(script.HindsightCollector, "step", 1)
+        clock.count_as_hindsight(script.Collector, "step", -1)
+        clock.count_as_hindsight(script.Policy, "__init__", 1)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
         flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []
@@ -110,7 +131,9 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
     if job["method"] == "td3":
         zeros = np.zeros_like(envs.action_space.sample())
         settings["action_noise"] = noise.NormalActionNoise(zeros, zeros + 0.1)
-    model = getattr(library, job["method"].upper())("MlpPolicy", envs, seed=1, **settings)
+    settings |= {"replay_buffer_class": library.HerReplayBuffer} if job.get("her") else {}
+    policy = "MultiInputPolicy" if job.get("her") else "MlpPolicy"
+    model = getattr(library, job["method"].upper())(policy, envs, seed=1, **settings)
     try:
         model.learn(10**8, ticker(clock))
     finally:
@@ -157,8 +180,10 @@ def record_ars(env_id: str) -> list[tuple[int, list[np.ndarray]]]:
 
 def step_bare_env(env_id: str, seconds: float, episodes: Any) -> float:
     import gymnasium as gym
+    import mujoco
 
     env = gym.make(env_id, disable_env_checker=True)
+    mujoco.set_mjcb_time(None)  # as the scripts do
     space: Any = env.action_space
     noise = np.random.default_rng(1).normal(size=(1000, *space.shape)).clip(space.low, space.high)
     turns = itertools.cycle(episodes or [(None, noise.astype(space.dtype))])

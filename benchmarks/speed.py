@@ -29,6 +29,7 @@ TASKS = {
     "sac": ["HalfCheetah-v4"],
     "td3": ["HalfCheetah-v4"],
     "ars": ["HalfCheetah-v4"],
+    "her": ["gymnasium_robotics:FetchPickAndPlace-v4"],
 }
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
@@ -48,6 +49,16 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
             ],
         }
     rows: dict[str, list[Job]] = {}
+    if method == "her":
+        for script in "sac", "td3":
+            job = {"library": "ours", "method": script}
+            rows[script.upper()] = [job]
+            rows[f"{script.upper()} --her future"] = [job | {"flags": ["--her", "future"]}]
+            rows[f"Stable-Baselines3 {script.upper()}, HerReplayBuffer"] = [
+                {"library": "stable_baselines3", "method": script, "threads": threads, "her": True}
+                for threads in sorted({1, CORES})
+            ]
+        return rows
     for script in ["spo", "ppo"] if method == "ppo" else [method]:
         job = {"library": "ours", "method": script}
         rows[script.upper()] = [job]
@@ -111,16 +122,20 @@ def print_table(jobs: dict[str, Job], results: dict[str, list[dict[str, float]]]
     peers = [
         name for name, job in jobs.items() if job["library"] not in ("ours", "envs", "products")
     ]
-    fastest = speeds[max(peers, key=lambda name: median(speeds[name]))]
     print("| | Set-up | Steps a second | Against the fastest peer | Start-up, s | Memory, MB |")
     print("|---|---|--:|--:|--:|--:|")
     for name, job in jobs.items():
+        rivals = [peer for peer in peers if jobs[peer]["method"] == job.get("method")] or peers
+        fastest = speeds[max(rivals, key=lambda peer: median(speeds[peer]))]
         ratios = [own / peer for own, peer in zip(speeds[name], fastest, strict=True)]
         cells = [name, describe(job), spread(speeds[name], ",.0f"), spread(ratios, ".2f")]
         for key, style in ("start_up", ".1f"), ("megabytes", ",.0f"):
             values = [result[key] for result in results[name] if key in result]
             cells.append(f"{median(values):{style}}" if values else "")
         print(f"| {' | '.join(cells)} |", flush=True)
+    for name in jobs:
+        if shares := [result["hindsight"] for result in results[name] if "hindsight" in result]:
+            print(f"\n{name}: hindsight takes {spread(shares, '.1%')} of a step.")
 
 
 def main() -> None:

@@ -156,3 +156,12 @@ def test_flat_parameters_train_like_separate_ones():
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(networks[0].state_dict(), networks[1].state_dict())
+
+
+@over(SCRIPTS)
+def test_mujocos_profiler_is_off(script):
+    env = script.Env(settings(script, "--env_id Hopper-v5"))
+    env.reset(0)
+    before = env.env.unwrapped.data.timer[0].duration
+    env.step(np.zeros(3))
+    assert env.env.unwrapped.data.timer[0].duration == before

@@ -129,6 +129,17 @@ def test_statistics_on_known_scores():
     assert width == pytest.approx(2 * 1.96 * scores.std() / 20, rel=0.05)
 
 
+def test_estimates_match_rliable():
+    """The expected figures are rliable 1.2.0's. Its intervals come from other resamples."""
+    ours, theirs = (
+        [np.array(list(task), float) / 10 for task in digits.split()]
+        for digits in ("68599 39905 06873 07024", "0551453 1356737 5864752 5832335")
+    )
+    mean, chance = stats.interquartile_mean(ours), stats.probability_of_improvement(ours, theirs)
+    assert [mean.value, chance.value] == pytest.approx([0.54, 0.5785714])
+    assert [*mean.interval, *chance.interval] == pytest.approx([0.35, 0.7, 0.425, 0.741], abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("typed", "said"),
     [

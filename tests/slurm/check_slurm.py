@@ -6,8 +6,10 @@ python -m pytest tests/slurm/check_slurm.py
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from helpers import ROOT, curves, spo, wait_for, weights
@@ -27,6 +29,41 @@ def cluster(tmp_path, monkeypatch):
 def running_jobs():
     command = ["squeue", "--noheader", "--states=RUNNING", "--format=%i"]
     return subprocess.check_output(command, text=True).split()
+
+
+def outcomes(folder):
+    runs = sorted(file.parent for file in Path(folder).rglob("result.json"))
+    return {run.relative_to(folder): (weights(run), curves(run)) for run in runs}
+
+
+def test_a_sweep_killed_half_way_ends_as_one_that_never_stopped(cluster):
+    """The README's sweep. Here its runs also save often, so that a kill leaves them part done."""
+    words = "spo ppo --env_id InvertedPendulum-v5 InvertedDoublePendulum-v5 --seed 1-3 --gpus 0"
+    command = [sys.executable, "-m", "runtools.sweep", *words.split()]
+    flags = "-- --total_time_steps 2e5 --checkpoint_secs 2".split()
+
+    def half_way(folder):
+        finished, saved = (len(list(folder.rglob(x))) for x in ("result.json", "checkpoint.pt"))
+        return 6 <= finished < saved
+
+    for folder, options in (Path("whole"), []), (Path("local"), []), (Path("array"), ["--slurm"]):
+        folder.mkdir()
+        if folder.name != "whole":
+            with subprocess.Popen([*command, *options, *flags], cwd=folder) as process:
+                while not half_way(folder):
+                    assert process.poll() is None
+                    time.sleep(0.5)
+                for each in psutil.Process(process.pid).children() if not options else []:
+                    each.kill()
+                process.kill()
+            subprocess.run(["scancel", "--partition=test"], check=True)
+            assert len(outcomes(folder)) < 12
+        subprocess.run([*command, *options, *flags], cwd=folder, check=True)
+
+    whole = outcomes("whole")
+    assert len(whole) == 12 and outcomes("local") == whole and outcomes("array") == whole
+    for folder in Path("local"), Path("array"):
+        assert len(list(folder.rglob("events.*"))) > 12  # some run did resume
 
 
 def test_jobs_that_are_requeued_or_out_of_time_resume_exactly(cluster):
