@@ -458,10 +458,8 @@ def train(args: Args) -> dict[str, Any]:
 
         while run.has_room_for(1):
             progress = run.steps / args.total_time_steps
-            noise, step_size = (
-                interpolate(args.noise, progress),
-                interpolate(args.step_size, progress),
-            )
+            noise = interpolate(args.noise, progress)
+            step_size = interpolate(args.step_size, progress)
             directions, jobs = plan_trials(args, agent, noise)
             trials = []
             for trial in workers.map("play", jobs):

@@ -324,9 +324,7 @@ class ValueScale(nn.Module):
             self.moments.merge(returns)
         elif self.kind == "popart":  # arXiv 1602.07714
             old_shift, old_size = self.shift_and_size()
-            self.moments.count.clamp_(
-                max=9 * len(returns)
-            )  # so each rollout weighs a tenth or more
+            self.moments.count.clamp_(max=9 * len(returns))  # so a rollout weighs a tenth
             self.moments.merge(returns)
             shift, size = self.shift_and_size()
             weight, bias = critic[-1].parameters()
@@ -604,10 +602,8 @@ class Learner:
             for minibatch in shuffle(batch, args.num_mini_batches):
                 history.append(self.step(*minibatch))
             # A CUDA graph holds one gradient step, so the host is free to stop between two.
-            if (
-                args.target_kl is not None
-                and history[-1]["losses/approx_kl"].mean() > args.target_kl
-            ):
+            latest = history[-1]
+            if args.target_kl is not None and latest["losses/approx_kl"].mean() > args.target_kl:
                 break
         value = self.agent.value_scale.unscale(batch.value)
         explained = 1 - batch.advantage.var() / (batch.advantage + value).var().clamp(min=1e-12)

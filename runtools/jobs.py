@@ -70,9 +70,7 @@ class Job:
 
 
 def stop_with_parent() -> None:
-    ctypes.CDLL(None).prctl(
-        1, signal.SIGTERM
-    )  # PR_SET_PDEATHSIG: a killed sweep's runs save and end
+    ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG: a killed sweep's runs save
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning is for the parent
 
 

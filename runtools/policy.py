@@ -128,7 +128,9 @@ def load(path: str | Path, best: bool = False) -> Policy:
     try:
         content = torch.load(file, map_location="cpu", weights_only=True)
         if content["format"] <= FORMAT:
-            return Policy(content)
+            policy = Policy(content)
+            policy(np.zeros(policy.obs_size))  # a part that is missing shows now
+            return policy
     except Exception as error:
         raise ToolError(f"{file} is cut off, damaged or not a policy file") from error
     raise ToolError(f"{file} has format {content['format']}: it needs a newer onefile-rl")

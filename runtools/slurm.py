@@ -26,9 +26,7 @@ class Task:
         while self.process.poll() is None:  # not wait(), whose lock `checkpoint` would need
             time.sleep(0.2)
         if self.process.returncode == 128 + signal.SIGTERM:
-            time.sleep(
-                60
-            )  # pre-empted or cancelled: ending now would count as done, and not requeue
+            time.sleep(60)  # pre-empted or cancelled: to end now would count as done
 
     def checkpoint(self) -> Any:
         self.process.terminate()  # it saves first

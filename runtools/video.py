@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,20 @@ def choose_backend() -> None:
             return
 
 
+def follow_the_robot(env: Any) -> None:
+    """Gymnasium 1.4 films from a camera that stands still, and the robot runs out of view."""
+    own_choice = {"camera_id", "camera_name", "default_camera_config"} & set(env.spec.kwargs)
+    if hasattr(env.unwrapped, "mujoco_renderer") and not own_choice:
+        renderer = env.unwrapped.mujoco_renderer
+        with suppress(KeyError):
+            renderer.camera_id = renderer.model.camera("track").id
+
+
 class Video:
     """Takes a frame at some of the steps, so that it plays in real time at 30 a second or fewer."""
 
     def __init__(self, path: Path, env: gym.Env, seconds: int, height: int) -> None:
+        follow_the_robot(env)
         self.env, self.height, self.steps = env, height, 0
         rate = env.metadata.get("render_fps", 30)
         self.every, self.last_step = math.ceil(rate / 30), seconds * rate

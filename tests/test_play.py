@@ -161,3 +161,22 @@ def test_a_stable_baselines_agent_acts_the_same_and_can_be_fine_tuned(method):
     with pytest.raises(FileExistsError):
         policy.from_sb3(model, envs)
     assert Path("policy.pt").read_bytes() == before
+
+
+def test_a_policy_file_that_lacks_a_part_is_refused():
+    train(SCRIPTS[0])
+    content = read("run/policy.pt")
+    del content["heads"][0]["key"]
+    torch.save(content, "run/policy.pt")
+    with pytest.raises(policy.ToolError, match="damaged or not a policy file"):
+        policy.load("run")
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "camera"),
+    [("Hopper-v5", {}, 0), ("Hopper-v5", {"camera_id": -1}, -1), ("Reacher-v5", {}, -1)],
+)
+def test_the_camera_follows_the_robot_unless_another_is_chosen(env_id, options, camera):
+    env = gym.make(env_id, **options)
+    play.video.follow_the_robot(env)
+    assert env.unwrapped.mujoco_renderer.camera_id == camera
