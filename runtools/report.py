@@ -85,8 +85,9 @@ def across_tasks(groups: list[Group], kind: str, out: Path, notes: list[str]) ->
     scaled: dict[str, list[np.ndarray]] = {label: [] for label in complete}
     for task in tasks:
         every = np.concatenate([scores[label, task] for label in complete])
+        middle, span = (every.min() + every.max()) / 2, np.ptp(every) or 1
         for label in complete:
-            scaled[label].append((scores[label, task] - every.min()) / (np.ptp(every) or 1))
+            scaled[label].append(0.5 + (scores[label, task] - middle) / span)
     means = {label: stats.interquartile_mean(scaled[label]) for label in complete}
     ranked = sorted(complete, key=lambda label: -means[label].value)
     chances = {

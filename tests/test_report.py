@@ -154,3 +154,10 @@ def test_mistakes(typed, said):
     os.mkdir("empty")
     assert said in refusal(report, typed.split())
     assert not Path("report").exists()
+
+
+def test_tasks_on_which_all_tie_count_as_a_half():
+    for task in "toy_envs:Counter-v0", "toy_envs:Nested-v0":
+        loop(spo, f"--env_id {task}")
+    report.report(["runs"])
+    assert table("comparison")[0]["Estimate"] == "0.5"

@@ -1,0 +1,35 @@
+"""The manual's worked example, and its links."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import ROOT, flags, ppo
+
+
+def test_the_worked_example_trains_with_its_own_loss():
+    setting, loss = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/changing.md").read_text())
+    source = Path(ppo.__file__).read_text().replace("    target_kl:", f"{setting}    target_kl:")
+    source = re.sub(r"(?s)def ppo_objective.*?\n\n\n", f"{loss}\n\n", source)
+    Path("ppo_penalty.py").write_text(source)
+    copy = runpy.run_path("ppo_penalty.py")
+    args = copy["parse_args"](flags(ppo, "--penalty 3"))
+    value = copy["ppo_objective"](args, torch.tensor(2.0), torch.tensor(1.0))
+    assert value == pytest.approx(2 - 3 * (1 - 0.693147), abs=1e-5)
+    assert copy["train"](args)["steps"] == 256
+    assert list(Path("runs").glob("*/ppo_penalty,*penalty=3*/seed_1/result.json"))
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
