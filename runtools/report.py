@@ -19,7 +19,11 @@ from runtools.cli import Parser, ToolError, need, run_command
 from runtools.runs import RETURN, Group, read_groups
 from runtools.tables import write_tables
 
-Y_LABELS = {RETURN: "Training return", "eval/episodic_return": "Evaluation return"}
+RETURNS = {RETURN: "Training return", "eval/episodic_return": "Evaluation return"}
+Y_LABELS = RETURNS | {
+    "eval/success_rate": "Success rate",
+    "others/ratio_deviation": "Mean of |ratio - 1|",
+}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -60,14 +64,16 @@ def rename(groups: list[Group], names: dict[str, str]) -> None:
         raise ToolError("--rename gives two experiments on one task the same label")
 
 
-def final_returns(groups: list[Group], out: Path) -> str:
-    rows = []
+def final_returns(groups: list[Group], tag: str, out: Path) -> str:
+    """A tag that is no return gets a column too, with the last value of each run."""
+    rows, others = [], [] if tag in RETURNS else [Y_LABELS.get(tag, tag)]
     for group in groups:
         scores = [group.scores(kind) for kind in ("train", "eval")]
+        scores += [group.last_values()] if others else []
         means = [stats.mean(each) if len(each) else None for each in scores]
         steps = min(run.steps for run in group.runs)
         rows.append([group.task, group.label, len(group.runs), steps, *means])
-    header = ["Task", "Method", "Seeds", "Steps", "Training return", "Evaluation return"]
+    header = ["Task", "Method", "Seeds", "Steps", *RETURNS.values(), *others]
     return write_tables(out / "returns", header, rows)
 
 
@@ -123,7 +129,7 @@ def report(argv: Sequence[str]) -> None:
     parts = []
     if finished := [group for group in finished if group.runs]:
         parts = [
-            final_returns(finished, args.out),
+            final_returns(finished, args.tag, args.out),
             across_tasks(finished, args.score, args.out, notes),
         ]
     text = "\n".join(filter(None, [*parts, "".join(f"- {note}\n" for note in notes)]))

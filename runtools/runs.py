@@ -51,6 +51,10 @@ class Group:
         scores = [getattr(run, f"{kind}_return") for run in self.runs]
         return np.array([] if None in scores else scores, float)
 
+    def last_values(self) -> np.ndarray:
+        values = [run.curve[-1, 2] for run in self.runs if len(run.curve)]
+        return np.array(values if len(values) == len(self.runs) else [])
+
 
 def find_folders(roots: Sequence[Path]) -> list[Path]:
     found = {}

@@ -59,6 +59,14 @@ def test_one_seed_has_no_interval_and_names_stay_text():
     assert r"| =1+$a_b\|& | 1 | 256 | 15.0 | 15.0 |" in Path("report/returns.md").read_text()
 
 
+def test_a_tag_that_is_no_return_gets_a_column():
+    train(spo, "--run_dir runs/spo")
+    train(ppo, "--run_dir runs/ppo")
+    report.report(["runs", "--tag", "charts/average_kld"])
+    without, with_tag = (row["charts/average_kld"] for row in table())
+    assert (without, float(with_tag)) == ("", curves("runs/spo")["charts/average_kld"][-1][1])
+
+
 def test_odd_runs_are_named():
     train(spo, "--run_dir runs/whole")
     shutil.copytree("runs/whole", "runs/whole_again")

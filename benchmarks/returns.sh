@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# The sweeps behind docs/results.md. Each trains in runs/NAME, and writes its table and figure to
+# docs/results/NAME.md and .png. Type the command again to resume it.
+#
+#     pip install ".[plots,robotics,minari]"
+#     benchmarks/returns.sh NAME
+set -euo pipefail
+name=${1:-}
+root=$(cd "$(dirname "$0")/.." && pwd)
+five=(HalfCheetah-v4 Hopper-v4 Walker2d-v4 Ant-v4 Humanoid-v4)
+names=$(sed -n 's/^\([a-z0-9_]*\)) .*/\1/p' "$0" | xargs)
+if [[ " $names " != *" $name "* ]]; then
+    echo "error: name one of: $names" >&2
+    exit 1
+fi
+mkdir -p "runs/$name" "$root/docs/results"
+cd "runs/$name"
+
+# One thread for each run, on the CPU: results then do not depend on the number of cores.
+sweep() { rl-sweep "$1" --cpus 1 --gpus 0 "${@:2}"; }
+
+case $name in
+defaults) # SPO and PPO as they come
+    sweep spo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
+    sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
+    rl-report runs
+    ;;
+bf16) # does the lower precision harm learning?
+    for script in sac td3; do
+        sweep $script --seed 1-3 --grid bf16=False,True -- --total_time_steps 5e4 --eval_every 5000
+    done
+    rl-report runs --tag eval/episodic_return
+    ;;
+fetch_reach) # with and without hindsight
+    for script in sac td3; do
+        sweep $script --env_id gymnasium_robotics:FetchReach-v4 --seed 1-3 --grid her=none,future \
+            -- --total_time_steps 2e4 --eval_every 1000
+    done
+    rl-report runs --tag eval/success_rate
+    ;;
+fetch_pick) # hindsight with and without demonstrations
+    export MINARI_DATASETS_PATH=$PWD/datasets
+    [[ -d datasets/fetch/scripted-v0 ]] || python "$root/examples/fetch_demos.py" fetch/scripted-v0
+    for demos in "" fetch/scripted-v0; do
+        sweep td3 --env_id gymnasium_robotics:FetchPickAndPlace-v4 \
+            -- --her future --demos "$demos" --total_time_steps 15e4 --eval_episodes 50
+    done
+    rl-report runs --tag eval/success_rate
+    ;;
+esac
+cp report/returns.md "$root/docs/results/$name.md"
+cp report/curves.png "$root/docs/results/$name.png"
