@@ -938,7 +938,8 @@ def safe_name(text: str) -> str:
 
 
 def experiment_name(args: Args) -> str:
-    defaults = learning_settings(Args(env_id=args.env_id, seed=args.seed))
+    plain = Args(env_id=args.env_id, seed=args.seed, init_from=args.init_from)  # may pick defaults
+    defaults = learning_settings(plain) | {"init_from": ""}
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:

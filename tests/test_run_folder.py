@@ -57,6 +57,12 @@ def test_only_seeds_of_one_experiment_share_a_folder(script, monkeypatch):
     assert folder("") != plain
 
 
+@over(SCRIPTS)
+def test_a_name_leaves_out_the_defaults_that_come_with_init_from(script):
+    args = script.parse_args(["--init_from", "old", "--exp_name", "new"])
+    assert script.experiment_name(args) == "new,init_from=old"
+
+
 @pytest.mark.parametrize("name", ["../../up", 'a:b*c?"<>|\\', "é" * 400, "$(x) y."])
 @over(SCRIPTS)
 def test_any_name_is_one_safe_folder(script, name):
