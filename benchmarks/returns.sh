@@ -45,7 +45,8 @@ fetch_pick) # hindsight with and without demonstrations
         sweep td3 --env_id gymnasium_robotics:FetchPickAndPlace-v4 \
             -- --her future --demos "$demos" --total_time_steps 15e4 --eval_episodes 50
     done
-    rl-report runs --tag eval/success_rate
+    rl-report runs --tag eval/success_rate --rename TD3 "TD3, hindsight alone" \
+        --rename "TD3, demos=fetch_scripted-v0" "TD3, hindsight and demonstrations"
     ;;
 esac
 cp report/returns.md "$root/docs/results/$name.md"

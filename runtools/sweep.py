@@ -137,7 +137,7 @@ def sweep(argv: Sequence[str]) -> None:
         return
     args.logs.mkdir(parents=True, exist_ok=True)
     print(
-        f"{len(jobs)} runs, {sum(job.finished() for job in jobs)} finished. Logs: {args.logs}",
+        f"Runs finished: {sum(job.finished() for job in jobs)} of {len(jobs)}. Logs: {args.logs}",
         flush=True,
     )
     if args.slurm:
@@ -149,7 +149,7 @@ def sweep(argv: Sequence[str]) -> None:
         print(f"Failed: {job.name}: {job.last_line()} (see {job.log})")
     if failed:
         raise ToolError(f"{len(failed)} of {len(jobs)} runs failed")
-    print(f"All {len(jobs)} runs have finished. Compare them with: rl-report runs")
+    print("All runs have finished. Compare them with: rl-report runs")
 
 
 def main() -> None:
