@@ -98,7 +98,6 @@ class Args:
     critic_sizes: tuple[int, ...] = flag((256, 256), "the critics' layers", low=1)
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("relu", "after each hidden layer")
     layer_norm: bool = flag(False, "normalise the critics' hidden layers")
-    bf16: bool = flag(False, "those layers use bfloat16: faster on hardware that has it")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
     her: Literal["none", "future", "final"] = flag(
@@ -164,17 +163,6 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(self.bias, x, self.weight)
 
 
-class Bfloat16(nn.Sequential):
-    """--bf16. The last layer stays float32: bfloat16 cannot tell a value of 500 from 501."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        *hidden, last = self
-        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            for layer in hidden:
-                x = layer(x)
-        return last(x.float())
-
-
 def q_values(critics: nn.Module, obs: Tensor, action: Tensor, count: int) -> Tensor:
     """What each of the first `count` critics says: [count, samples]."""
     return critics(torch.cat([obs, action], -1).expand(count, -1, -1)).squeeze(-1)
@@ -203,8 +191,6 @@ class Agent(nn.Module):
         self.actor = feedforward([obs_size, *args.hidden_sizes, 2 * action_size], args.activation)
         self.critics = critic([obs_size + action_size, *args.critic_sizes, 1], linear=twins)
         self.value = critic([obs_size, *args.critic_sizes, 1])
-        if args.bf16:
-            self.critics, self.value = Bfloat16(*self.critics), Bfloat16(*self.value)
         self.target_value = copy.deepcopy(self.value).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.obs_moments = Moments(obs_size, **({} if args.her == "none" else GOAL_SCALING))

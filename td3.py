@@ -98,7 +98,6 @@ class Args:
     critic_sizes: tuple[int, ...] = flag((256, 256), "the critics' layers", low=1)
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("relu", "after each hidden layer")
     layer_norm: bool = flag(False, "normalise the critics' hidden layers")
-    bf16: bool = flag(False, "those layers use bfloat16: faster on hardware that has it")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
     her: Literal["none", "future", "final"] = flag(
@@ -162,17 +161,6 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(self.bias, x, self.weight)
 
 
-class Bfloat16(nn.Sequential):
-    """--bf16. The last layer stays float32: bfloat16 cannot tell a value of 500 from 501."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        *hidden, last = self
-        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            for layer in hidden:
-                x = layer(x)
-        return last(x.float())
-
-
 def q_values(critics: nn.Module, obs: Tensor, action: Tensor, count: int) -> Tensor:
     """What each of the first `count` critics says: [count, samples]."""
     return critics(torch.cat([obs, action], -1).expand(count, -1, -1)).squeeze(-1)
@@ -200,8 +188,6 @@ class Agent(nn.Module):
         twins = partial(StackedLinear, args.num_critics)
         self.actor = feedforward([obs_size, *args.hidden_sizes, action_size], args.activation)
         self.critics = critic([obs_size + action_size, *args.critic_sizes, 1], linear=twins)
-        if args.bf16:
-            self.critics = Bfloat16(*self.critics)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.obs_moments = Moments(obs_size, **({} if args.her == "none" else GOAL_SCALING))

@@ -25,12 +25,6 @@ defaults) # SPO and PPO as they come
     sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
     rl-report runs
     ;;
-bf16) # does the lower precision harm learning?
-    for script in sac td3; do
-        sweep $script --seed 1-3 --grid bf16=False,True -- --total_time_steps 5e4 --eval_every 5000
-    done
-    rl-report runs --tag eval/episodic_return
-    ;;
 fetch_reach) # with and without hindsight
     for script in sac td3; do
         sweep $script --env_id gymnasium_robotics:FetchReach-v4 --seed 1-3 --grid her=none,future \

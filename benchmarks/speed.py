@@ -62,8 +62,6 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
     for script in ["spo", "ppo"] if method == "ppo" else [method]:
         job = {"library": "ours", "method": script}
         rows[script.upper()] = [job]
-        if method != "ppo":
-            rows[f"{script.upper()} --bf16"] = [job | {"flags": ["--bf16"]}]
         if cuda:
             rows[f"{script.upper()} --cuda_graphs"] = [job | {"flags": ["--cuda_graphs"]}]
     for name, library in PEERS.items():

@@ -47,9 +47,9 @@ def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
 
 
 @over(OFF_POLICY)
-def test_hindsight_demonstrations_and_bf16_work_in_graphs(script, monkeypatch, tmp_path):
+def test_hindsight_and_demonstrations_work_in_graphs(script, monkeypatch, tmp_path):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
-    text = "--env_id toy_envs:Bits-v0 --her future --buffer_size 100 --cuda --bf16"
+    text = "--env_id toy_envs:Bits-v0 --her future --buffer_size 100 --cuda"
     train(script, f"{text} --run_dir teacher")
     play.play(["teacher", "--record", "mine-v0"])
     train(script, f"{text} --demos mine-v0")

@@ -133,7 +133,7 @@ def test_the_normaliser_comes_from_the_warm_up_alone(script):
 
 def test_options_resume_exactly_after_the_buffer_wraps(script):
     text = "--env_id Hopper-v5 --buffer_size 70 --norm_obs --layer_norm --policy_delay 3"
-    text += " --bf16 --train_every 6 --lr_schedule 1 0.1" + " --noise ou" * (script is not sac)
+    text += " --train_every 6 --lr_schedule 1 0.1" + " --noise ou" * (script is not sac)
     for step in 32, 96, 196:
         train_until(script, step, f"{text} --resume")
     train(script, f"{text} --resume")
@@ -141,20 +141,10 @@ def test_options_resume_exactly_after_the_buffer_wraps(script):
     assert weights("run") == weights("whole") and curves("run") == curves("whole")
 
 
-def test_bf16_rounds_the_hidden_layers_and_not_the_values(script):
-    obs, action, answers = torch.randn(50, 3), torch.randn(50, 2), []
-    for text in "", "--bf16":
-        _, agent = new_agent(script, text)
-        agent.critics[-1].bias.data += 500
-        answers.append(script.q_values(agent.critics, obs, action, 2))
-    assert 0 < (answers[0] - answers[1]).abs().max() < 0.02
-
-
-@pytest.mark.parametrize("precision", ["", "--bf16"])
-def test_it_learns_to_aim(script, precision):
+def test_it_learns_to_aim(script):
     text = "--env_id toy_envs:Aim-v0 --learning_rate 0.005 --updates_per_step 1 --batch_size 64"
     text += " --critic_sizes 32 32 --learning_starts 300 --total_time_steps 900 --eval_episodes 8"
-    assert train(script, f"{text} {precision}")["eval_return"] > -0.3
+    assert train(script, text)["eval_return"] > -0.3
 
 
 @pytest.mark.parametrize(
