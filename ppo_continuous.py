@@ -58,9 +58,14 @@ ALGORITHM = "ppo"
 # --- Settings -------------------------------------------------------------------------------------
 
 
-def flag(default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "") -> Any:
+def flag(
+    default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "", tuned: Any = None
+) -> Any:
     """A setting with its help text and its range. `group` starts a new section of --help."""
     about = {"text": text, "low": low, "high": high, "group": group}
+    if tuned is not None:  # its default under --tuned: Args picks one of the two
+        about |= {"text": f"{text}; tuned: {tuned}", "defaults": (default, tuned)}
+        default = None
     return field(default_factory=lambda: copy.copy(default), metadata=about)
 
 
@@ -70,10 +75,11 @@ class Args:
     env_kwargs: dict[str, Any] = flag({}, "a JSON object for gym.make")
     seed: int = flag(1, "every random stream derives from it")
     total_time_steps: int = flag(10_000_000, "env steps, warm-up included", low=1)
+    tuned: bool = flag(False, "take the defaults marked tuned, found on MuJoCo at 1e6 steps")
 
     clip_coef: float = flag(0.2, "how far the ratio may profit from leaving 1", group="PPO")
     target_kl: float | None = flag(None, "skip a batch's remaining epochs past this divergence")
-    recompute_adv: bool = flag(False, "estimate the advantages again before every epoch")
+    recompute_adv: bool = flag(False, "estimate advantages again before every epoch", tuned=True)
     value_norm: Literal["none", "baseline", "popart", "value_rescale", "symlog"] = flag(
         "none", "the scale on which the critic learns"
     )
@@ -81,7 +87,7 @@ class Args:
     num_envs: int = flag(8, "envs that play side by side", low=1, group="experience")
     num_steps: int = flag(256, "steps of each env in one batch", low=1)
     gamma: float = flag(0.99, "the discount", high=1)
-    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1)
+    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1, tuned=0.9)
     bootstrap_truncation: bool = flag(True, "False treats a time limit as a terminal state")
     norm_obs: bool = flag(True, "standardise observations, and clip them to 10")
     norm_reward: bool = flag(True, "divide rewards by the deviation of the discounted return")
@@ -96,17 +102,17 @@ class Args:
     optimizer: Literal["adam", "adamw", "rmsprop"] = flag("adam", "for actor and critic")
     weight_decay: float = flag(0.0, "decoupled with adamw, else added to the gradient")
     update_epochs: int = flag(10, "passes over each batch", low=1)
-    num_mini_batches: int = flag(4, "gradient steps in each pass", low=1)
+    num_mini_batches: int = flag(4, "gradient steps in each pass", low=1, tuned=16)
     norm_adv: bool = flag(True, "standardise the advantages of each minibatch")
-    clip_value_loss: bool = flag(True, "give no credit for moving a value by more than 0.2")
+    clip_value_loss: bool = flag(True, "no credit for moving a value by over 0.2", tuned=False)
     c_1: float = flag(0.5, "the weight of the value loss")
     c_2: float = flag(0.0, "the weight of the entropy bonus")
     max_grad_norm: float = flag(0.5, "longer gradients are scaled to this length", low=1e-9)
 
     hidden_sizes: tuple[int, ...] = flag((64, 64), "the actor's layers", low=1, group="networks")
-    critic_sizes: tuple[int, ...] = flag((64, 64), "the critic's layers", low=1)
+    critic_sizes: tuple[int, ...] = flag((64, 64), "the critic's layers", low=1, tuned=(128, 128))
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("tanh", "after each hidden layer")
-    init_log_std: float = flag(0.0, "the log of the starting action deviation", low=-20, high=20)
+    init_log_std: float = flag(0.0, "log of the starting deviation", low=-20, high=20, tuned=-1.0)
     action_std: tuple[float, ...] = flag((), "a schedule in place of a learned deviation", low=1e-9)
     tanh_mean: bool = flag(False, "squash the mean action into the bounds")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
@@ -129,6 +135,12 @@ class Args:
     torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
     num_workers: int | None = flag(None, "processes that play envs; unset: one for each core")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if "defaults" in setting.metadata and getattr(self, setting.name) is None:
+                plain, tuned = setting.metadata["defaults"]
+                setattr(self, setting.name, tuned if self.tuned else plain)
 
     @property
     def batch_size(self) -> int:
@@ -673,7 +685,7 @@ def check_settings(args: Args, env: "Env") -> None:
         )
     if args.tanh_mean and not np.isfinite(layout.bounds).all():
         raise RunError(f"--tanh_mean needs finite bounds, and the actions are {env.action_space}")
-    if args.action_std and args.init_log_std:
+    if args.action_std and args.init_log_std != Args(tuned=args.tuned).init_log_std:
         raise RunError("--action_std replaces the learned deviation: leave out --init_log_std")
     check_lr_schedule(args.lr_schedule)
     check_sizes(args, env)
@@ -1246,8 +1258,9 @@ def safe_name(text: str) -> str:
 
 
 def experiment_name(args: Args) -> str:
-    plain = Args(env_id=args.env_id, seed=args.seed, init_from=args.init_from)  # may pick defaults
-    defaults = learning_settings(plain) | {"init_from": ""}
+    picks = {"env_id", "seed", "init_from", "tuned"} & vars(args).keys()  # some pick other defaults
+    plain = Args(**{key: getattr(args, key) for key in picks})
+    defaults = learning_settings(plain) | {"init_from": "", "tuned": False}
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:

@@ -58,9 +58,14 @@ ALGORITHM = "spo"
 # --- Settings -------------------------------------------------------------------------------------
 
 
-def flag(default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "") -> Any:
+def flag(
+    default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "", tuned: Any = None
+) -> Any:
     """A setting with its help text and its range. `group` starts a new section of --help."""
     about = {"text": text, "low": low, "high": high, "group": group}
+    if tuned is not None:  # its default under --tuned: Args picks one of the two
+        about |= {"text": f"{text}; tuned: {tuned}", "defaults": (default, tuned)}
+        default = None
     return field(default_factory=lambda: copy.copy(default), metadata=about)
 
 
@@ -70,15 +75,19 @@ class Args:
     env_kwargs: dict[str, Any] = flag({}, "a JSON object for gym.make")
     seed: int = flag(1, "every random stream derives from it")
     total_time_steps: int = flag(10_000_000, "env steps, warm-up included", low=1)
+    tuned: bool = flag(False, "take the defaults marked tuned, found on MuJoCo at 1e6 steps")
 
-    objective: Literal["kl", "ratio"] = flag("kl", "the paper's first or final form", group="SPO")
+    objective: Literal["kl", "ratio"] = flag(
+        "kl", "the paper's first or final form", group="SPO", tuned="ratio"
+    )
     kld_max: float = flag(0.02, "kl: the divergence at which the penalty starts", low=1e-9)
     epsilon: float = flag(0.2, "ratio: the distance from 1 at which the ratio settles", low=1e-9)
 
     num_envs: int = flag(8, "envs that play side by side", low=1, group="experience")
     num_steps: int = flag(256, "steps of each env in one batch", low=1)
     gamma: float = flag(0.99, "the discount", high=1)
-    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1)
+    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1, tuned=0.9)
+    recompute_adv: bool = flag(False, "estimate advantages again before every epoch", tuned=True)
     bootstrap_truncation: bool = flag(True, "False treats a time limit as a terminal state")
     norm_obs: bool = flag(True, "standardise observations, and clip them to 10")
     norm_reward: bool = flag(True, "divide rewards by the deviation of the discounted return")
@@ -86,17 +95,17 @@ class Args:
     learning_rate: float = flag(3e-4, "Adam's step size", group="update")
     anneal_lr: bool = flag(True, "lower the rate in a straight line to 0")
     update_epochs: int = flag(10, "passes over each batch", low=1)
-    num_mini_batches: int = flag(4, "gradient steps in each pass", low=1)
+    num_mini_batches: int = flag(4, "gradient steps in each pass", low=1, tuned=16)
     norm_adv: bool = flag(True, "standardise the advantages of each minibatch")
-    clip_value_loss: bool = flag(True, "give no credit for moving a value by more than 0.2")
+    clip_value_loss: bool = flag(True, "no credit for moving a value by over 0.2", tuned=False)
     c_1: float = flag(0.5, "the weight of the value loss")
     c_2: float = flag(0.0, "the weight of the entropy bonus")
     max_grad_norm: float = flag(0.5, "longer gradients are scaled to this length", low=1e-9)
 
     hidden_sizes: tuple[int, ...] = flag((64, 64), "the actor's layers", low=1, group="networks")
-    critic_sizes: tuple[int, ...] = flag((64, 64), "the critic's layers", low=1)
+    critic_sizes: tuple[int, ...] = flag((64, 64), "the critic's layers", low=1, tuned=(128, 128))
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("tanh", "after each hidden layer")
-    init_log_std: float = flag(0.0, "the log of the starting action deviation", low=-20, high=20)
+    init_log_std: float = flag(0.0, "log of the starting deviation", low=-20, high=20, tuned=-1.0)
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
     eval_every: int = flag(250_000, "steps between evaluations; 0: at the end", group="evaluation")
@@ -116,6 +125,12 @@ class Args:
     torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
     num_workers: int | None = flag(None, "processes that play envs; unset: one for each core")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if "defaults" in setting.metadata and getattr(self, setting.name) is None:
+                plain, tuned = setting.metadata["defaults"]
+                setattr(self, setting.name, tuned if self.tuned else plain)
 
     @property
     def batch_size(self) -> int:
@@ -374,16 +389,19 @@ class Learner:
         self.step = CudaGraph(self.gradient_step) if graphs else self.gradient_step
 
     @torch.no_grad()
-    def prepare(self, rollout: Rollout) -> Batch:
-        """Ask the networks about the whole rollout at once."""
+    def prepare(self, rollout: Rollout, earlier: Batch | None = None) -> Batch:
+        """Ask the networks about the whole rollout at once. After `earlier`, only the critic."""
         agent, tensor = self.agent, partial(torch.as_tensor, device=self.device)
         noise, obs, action, next_obs = (tensor(array).flatten(0, 1) for array in rollout[:4])
         obs, next_obs = agent.obs_moments(obs), agent.obs_moments(next_obs)
+        value = agent.value(obs)
+        advantage = gae(self.args, rollout, value, agent.value(next_obs))
+        if earlier is not None:
+            return earlier._replace(value=value, advantage=advantage, target=advantage + value)
+
         mean, log_std = agent.distribution(obs)
         check_same_policy(action, mean + log_std.exp() * noise)
         log_prob = gaussian_log_prob(action, mean, log_std)
-        value = agent.value(obs)
-        advantage = gae(self.args, rollout, value, agent.value(next_obs))
         log_std = log_std.expand_as(mean).clone()
         return Batch(obs, action, mean, log_std, log_prob, value, advantage, advantage + value)
 
@@ -401,7 +419,9 @@ class Learner:
         self.optimizer.param_groups[0]["lr"].fill_(rate)
         batch = self.prepare(rollout)
         history = []
-        for _ in range(args.update_epochs):
+        for epoch in range(args.update_epochs):
+            if args.recompute_adv and epoch > 0:
+                batch = self.prepare(rollout, batch)
             for minibatch in shuffle(batch, args.num_mini_batches):
                 history.append(self.step(*minibatch))
         explained = 1 - batch.advantage.var() / batch.target.var().clamp(min=1e-12)
@@ -1016,8 +1036,9 @@ def safe_name(text: str) -> str:
 
 
 def experiment_name(args: Args) -> str:
-    plain = Args(env_id=args.env_id, seed=args.seed, init_from=args.init_from)  # may pick defaults
-    defaults = learning_settings(plain) | {"init_from": ""}
+    picks = {"env_id", "seed", "init_from", "tuned"} & vars(args).keys()  # some pick other defaults
+    plain = Args(**{key: getattr(args, key) for key in picks})
+    defaults = learning_settings(plain) | {"init_from": "", "tuned": False}
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:

@@ -1234,8 +1234,9 @@ def safe_name(text: str) -> str:
 
 
 def experiment_name(args: Args) -> str:
-    plain = Args(env_id=args.env_id, seed=args.seed, init_from=args.init_from)  # may pick defaults
-    defaults = learning_settings(plain) | {"init_from": ""}
+    picks = {"env_id", "seed", "init_from", "tuned"} & vars(args).keys()  # some pick other defaults
+    plain = Args(**{key: getattr(args, key) for key in picks})
+    defaults = learning_settings(plain) | {"init_from": "", "tuned": False}
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:

@@ -8,7 +8,7 @@ from helpers import SCRIPTS
 
 # Any other top-level name has the same text in every script that defines it.
 MEANT_TO_DIFFER = {
-    *("ALGORITHM", "Args", "Agent", "Batch", "compute_loss"),
+    *("ALGORITHM", "flag", "Args", "Agent", "Batch", "compute_loss"),
     *("Policy", "to_env_action", "Collector", "Learner", "train", "check_settings"),
 }
 SOURCES = {script.__name__: Path(script.__file__).read_text() for script in SCRIPTS}

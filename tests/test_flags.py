@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -110,3 +110,17 @@ def test_published_defaults(script):
         --update_epochs 10 --clip_value_loss --c_1 0.5 --c_2 0 --max_grad_norm 0.5"""
     own = "--clip_coef 0.2" if script is ppo else "--kld_max 0.02 --epsilon 0.2 --objective kl"
     assert script.parse_args(f"{typed} {own}".split()) == script.parse_args([])
+
+
+@over(ON_POLICY)
+def test_tuned_changes_defaults_and_never_what_was_given(script):
+    tuned = script.parse_args(["--tuned"])
+    assert tuned == script.Args(tuned=True)
+    assert (tuned.init_log_std, tuned.num_mini_batches, tuned.clip_value_loss) == (-1, 16, False)
+    assert script.experiment_name(tuned) == f"{script.__name__},tuned=True"
+    assert "pass; tuned: 16 (default: 4)" in " ".join(script.build_parser().format_help().split())
+
+    mixed = script.parse_args(["--init_log_std", "0", "--tuned", "--clip_value_loss"])
+    assert mixed == replace(tuned, init_log_std=0, clip_value_loss=True)
+    name = f"{script.__name__},tuned=True,clip_value_loss=True,init_log_std=0.0"
+    assert script.experiment_name(mixed) == name

@@ -49,6 +49,17 @@ def test_a_time_limit_bootstraps_from_the_last_observation(script, bootstrap, va
     assert agent.value(torch.eye(2)).tolist() == pytest.approx([value_of_a, 1], abs=0.03)
 
 
+@pytest.mark.parametrize("recompute", [True, False])
+def test_recomputing_changes_advantages_and_never_the_old_policy(script, recompute):
+    learner, rollout = collect(script, f"--recompute_adv {recompute} --num_mini_batches 1")
+    seen, step = [], learner.step
+    learner.step = lambda *minibatch: seen.append(script.Batch(*minibatch)) or step(*minibatch)
+    learner.update(rollout, 0)
+    first, second = seen
+    assert torch.equal(first.log_prob.sort(0)[0], second.log_prob.sort(0)[0])
+    assert torch.equal(first.advantage.sort()[0], second.advantage.sort()[0]) != recompute
+
+
 def test_a_rollout_has_true_last_observations_and_no_reset_steps(script):
     _, rollout = collect(script, "--norm_reward False")
     assert rollout.obs[:7, 0, 0].tolist() == [0, 1, 2, 3, 4, 0, 1]

@@ -134,15 +134,9 @@ def test_gae_runs_on_unscaled_values(kind):
     assert agent.value_scale.moments.count == moved
 
 
-@pytest.mark.parametrize("recompute", [True, False])
-def test_recomputing_changes_advantages_and_never_the_old_policy(recompute):
-    learner, rollout = collect(f"--recompute_adv {recompute} --num_mini_batches 1")
-    seen, step = [], learner.step
-    learner.step = lambda *minibatch: seen.append(ppo.Batch(*minibatch)) or step(*minibatch)
-    learner.update(rollout, 0)
-    first, second = seen
-    assert torch.equal(first.log_prob.sort(0)[0], second.log_prob.sort(0)[0])
-    assert torch.equal(first.advantage.sort()[0], second.advantage.sort()[0]) != recompute
+def test_a_scheduled_deviation_replaces_the_tuned_one():
+    train(ppo, "--tuned --action_std 0.5")
+    assert read("run/checkpoint.pt")["agent"]["log_std"].exp().numpy() == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize(("target", "epochs"), [(0, 1), (99, 5)])
