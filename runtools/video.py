@@ -43,25 +43,27 @@ def follow_the_robot(env: Any) -> None:
 
 
 class Video:
-    """Takes a frame at some of the steps, so that it plays in real time at 30 a second or fewer."""
+    """Takes a frame at some of the steps, so that it plays in real time at 25 a second or fewer."""
 
     def __init__(self, path: Path, env: gym.Env, seconds: int, height: int) -> None:
         follow_the_robot(env)
-        self.env, self.height, self.steps = env, height, 0
-        rate = env.metadata.get("render_fps", 30)
-        self.every, self.last_step = math.ceil(rate / 30), seconds * rate
+        self.env, self.seconds, self.height = env, seconds, height
+        self.steps = self.frames = 0
+        self.rate = env.metadata.get("render_fps", 30)
+        self.frame_ms = 10 * math.ceil(100 / min(self.rate, 25))  # a GIF counts in hundredths
         self.image, imageio = need("PIL.Image", "video"), need("imageio.v2", "video")
         if path.suffix.lower() == ".gif":
-            self.writer = imageio.get_writer(path, duration=1000 * self.every / rate, loop=0)
+            self.writer = imageio.get_writer(path, duration=self.frame_ms, loop=0)
         else:
             need("imageio_ffmpeg", "video")
-            self.writer = imageio.get_writer(path, fps=rate / self.every, macro_block_size=2)
+            self.writer = imageio.get_writer(path, fps=1000 / self.frame_ms, macro_block_size=2)
 
     def step(self) -> None:
-        if self.steps % self.every == 0 and self.steps < self.last_step:
+        if self.frames * self.frame_ms <= 1000 * self.steps / self.rate < 1000 * self.seconds:
             frame = self.image.fromarray(self.render())
             size = 2 * round(self.height * frame.width / frame.height / 2), self.height
             self.writer.append_data(np.asarray(frame.resize(size, self.image.LANCZOS)))
+            self.frames += 1
         self.steps += 1
 
     def render(self) -> Any:

@@ -13,9 +13,10 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image, ImageSequence
 
 from helpers import ROOT, SCRIPTS, ars, over, ppo, read, refusal, sac, spo, td3, train
-from runtools import play, policy
+from runtools import play, policy, video
 
 AIM = "--env_id toy_envs:Aim-v0"
 POLICIES = [
@@ -106,6 +107,21 @@ def test_video_without_a_display(name):
     assert done.returncode == 0, done.stderr
     frames = imageio.imread(name)
     assert frames.shape[:3] == (2, 64, 64) and frames.std() > 10
+
+
+@pytest.mark.parametrize("rate", [4, 15, 30, 67, 125])  # Humanoid has 67 steps a second
+def test_a_gif_plays_in_real_time(rate):
+    draw = np.random.default_rng(0).integers
+    env = gym.make("Pendulum-v1")
+    env.metadata = {"render_fps": rate}
+    env.render = lambda: draw(256, size=(16, 16, 3), dtype=np.uint8)
+    film = video.Video(Path("film.gif"), env, seconds=4, height=16)
+    for _ in range(5 * rate):
+        film.step()
+    film.close()
+    with Image.open("film.gif") as gif:
+        milliseconds = sum(frame.info["duration"] for frame in ImageSequence.Iterator(gif))
+    assert milliseconds == pytest.approx(4000, abs=70)
 
 
 @pytest.mark.parametrize(
