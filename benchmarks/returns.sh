@@ -25,6 +25,47 @@ defaults) # SPO and PPO as they come
     sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
     rl-report runs
     ;;
+cleanrl_shape) # PPO with one env, and minibatches of 64
+    sweep ppo --env_id "${five[@]:0:3}" --seed 1-3 \
+        -- --total_time_steps 1e6 --num_envs 1 --num_steps 2048 --num_mini_batches 32
+    rl-report runs
+    ;;
+tuned) # SPO and PPO with --tuned
+    sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6 --tuned
+    sweep spo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6 --tuned
+    rl-report runs
+    ;;
+humanoid) # the headline
+    sweep spo --env_id Humanoid-v4 --seed 1-3 \
+        -- --total_time_steps 3e6 --objective ratio --init_log_std -1.5
+    rl-report runs
+    ;;
+deep_actor) # the SPO paper's actors, of three layers and of seven
+    walker=(--env_id Walker2d-v4 --seed 1-3 -- --total_time_steps 1e6)
+    deep=(--hidden_sizes 256 256 128 128 64 64)
+    sweep spo "${walker[@]}" --objective ratio
+    sweep spo "${walker[@]}" --objective ratio "${deep[@]}"
+    sweep ppo "${walker[@]}"
+    sweep ppo "${walker[@]}" "${deep[@]}"
+    sizes=hidden_sizes=256_256_128_128_64_64
+    labels=(--rename "SPO, objective=ratio" "SPO, 3 layers" --rename PPO "PPO, 3 layers")
+    labels+=(--rename "SPO, objective=ratio, $sizes" "SPO, 7 layers" --rename "PPO, $sizes" "PPO, 7 layers")
+    rl-report runs "${labels[@]}"
+    cp report/curves.png "$root/docs/results/deep_actor_return.png"
+    rl-report runs "${labels[@]}" --tag others/ratio_deviation
+    ;;
+off_policy) # SAC and TD3 as they come
+    for script in sac td3; do
+        sweep $script --env_id Hopper-v4 Walker2d-v4 --seed 1-3 -- --total_time_steps 1e5
+    done
+    rl-report runs
+    ;;
+off_policy_1m) # the same, at the length of the published runs
+    for script in sac td3; do
+        sweep $script --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
+    done
+    rl-report runs
+    ;;
 fetch_reach) # with and without hindsight
     for script in sac td3; do
         sweep $script --env_id gymnasium_robotics:FetchReach-v4 --seed 1-3 --grid her=none,future \
