@@ -18,6 +18,8 @@ def show(cell: Any) -> str:
             "" if cell is None else f"{cell:,}" if isinstance(cell, int) else " ".join(cell.split())
         )
     style = ",.0f" if abs(cell.value) >= 100 else ".1f" if abs(cell.value) >= 10 else ".2f"
+    if 0 < abs(cell.value) < 0.1:  # a KL divergence or a rate must not read as 0.00
+        style = ".2g"
     interval = (
         "" if cell.interval is None else " ({:{s}} to {:{s}})".format(*cell.interval, s=style)
     )

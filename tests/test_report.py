@@ -10,7 +10,7 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 from helpers import curves, ppo, refusal, settings, spo, train, train_until
-from runtools import figures, report, stats
+from runtools import figures, report, stats, tables
 from runtools.events import EventFiles
 from runtools.runs import RETURN, read_groups
 
@@ -169,3 +169,11 @@ def test_tasks_on_which_all_tie_count_as_a_half():
         loop(spo, f"--env_id {task}")
     report.report(["runs"])
     assert table("comparison")[0]["Estimate"] == "0.5"
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [(1234.6, "1,235"), (0.5, "0.50"), (0, "0.00"), (0.0123, "0.012"), (-0.00081, "-0.00081")],
+)
+def test_small_numbers_keep_their_digits(value, shown):
+    assert tables.show(stats.Estimate(np.float64(value), None)) == shown
