@@ -50,9 +50,9 @@ deep_actor) # the SPO paper's actors, of three layers and of seven
     sizes=hidden_sizes=256_256_128_128_64_64
     labels=(--rename "SPO, objective=ratio" "SPO, 3 layers" --rename PPO "PPO, 3 layers")
     labels+=(--rename "SPO, objective=ratio, $sizes" "SPO, 7 layers" --rename "PPO, $sizes" "PPO, 7 layers")
-    rl-report runs "${labels[@]}"
-    cp report/curves.png "$root/docs/results/deep_actor_return.png"
     rl-report runs "${labels[@]}" --tag others/ratio_deviation
+    cp report/curves.png "$root/docs/results/deep_actor_ratio.png"
+    rl-report runs "${labels[@]}"
     ;;
 off_policy) # SAC and TD3 as they come
     for script in sac td3; do
