@@ -54,4 +54,6 @@ def run_locally(jobs: Sequence[Job], cores: int, slots: list[str]) -> None:
             process.terminate()  # it saves first
         for process in running:
             process.wait()
+        if running:
+            print("Stopped. Type the command again to resume.", flush=True)
         signal.signal(signal.SIGTERM, handler)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -87,16 +88,29 @@ def test_mistakes(typed, said):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there do runs end with a killed sweep")
-def test_a_killed_sweep_ends_as_one_that_never_stopped(monkeypatch):
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, -2)]
+)
+def test_a_stopped_sweep_ends_as_one_that_never_stopped(number, status, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
     flags = "--total_time_steps 1024 --num_envs 2 --num_steps 32 --update_epochs 1 --no_cuda"
     task = "--env_id toy_envs:PausingHopper-v0"
     words = f"spo {task} --seed 1-2 --cpus 1 --gpus 0 -- {flags}".split()
     command = [sys.executable, "-m", "runtools.sweep", *words]
-    with subprocess.Popen(command, env=os.environ | {"TOY_PAUSE": "0.01"}) as process:
+    slow = os.environ | {"TOY_PAUSE": "0.01"}
+    with subprocess.Popen(
+        command,
+        env=slow,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `pytest &` ignores it
+    ) as process:
         wait_for(lambda: any(file.stat().st_size > 3000 for file in Path().rglob("events.*")))
         children = psutil.Process(process.pid).children()
-        process.kill()
+        process.send_signal(number)
+        output, _ = process.communicate(timeout=120)
+    assert process.returncode == status
+    assert ("Type the command again" in output) == (number != signal.SIGKILL)
     wait_for(lambda: all(has_ended(child) for child in children))
     assert list(Path().rglob("checkpoint.pt")) and not list(Path().rglob("result.json"))
     sweep.sweep(words)
