@@ -77,16 +77,14 @@ class Args:
     total_time_steps: int = flag(10_000_000, "env steps, warm-up included", low=1)
     tuned: bool = flag(False, "take the defaults marked tuned, found on MuJoCo at 1e6 steps")
 
-    objective: Literal["kl", "ratio"] = flag(
-        "kl", "the paper's first or final form", group="SPO", tuned="ratio"
-    )
-    kld_max: float = flag(0.02, "kl: the divergence at which the penalty starts", low=1e-9)
+    objective: Literal["kl", "ratio"] = flag("kl", "the paper's first or final form", group="SPO")
+    kld_max: float = flag(0.02, "kl: the divergence that starts the penalty", low=1e-9, tuned=0.04)
     epsilon: float = flag(0.2, "ratio: the distance from 1 at which the ratio settles", low=1e-9)
 
     num_envs: int = flag(8, "envs that play side by side", low=1, group="experience")
     num_steps: int = flag(256, "steps of each env in one batch", low=1)
     gamma: float = flag(0.99, "the discount", high=1)
-    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1, tuned=0.9)
+    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1)
     recompute_adv: bool = flag(False, "estimate advantages again before every epoch", tuned=True)
     bootstrap_truncation: bool = flag(True, "False treats a time limit as a terminal state")
     norm_obs: bool = flag(True, "standardise observations, and clip them to 10")

@@ -30,9 +30,12 @@ cleanrl_shape) # PPO with one env, and minibatches of 64
         -- --total_time_steps 1e6 --num_envs 1 --num_steps 2048 --num_mini_batches 32
     rl-report runs
     ;;
-tuned) # SPO and PPO with --tuned
-    sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6 --tuned
+spo_tuned) # SPO with --tuned
     sweep spo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6 --tuned
+    rl-report runs
+    ;;
+ppo_tuned) # PPO with --tuned
+    sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6 --tuned
     rl-report runs
     ;;
 humanoid) # the headline
@@ -54,13 +57,15 @@ deep_actor) # the SPO paper's actors, of three layers and of seven
     cp report/curves.png "$root/docs/results/deep_actor_ratio.png"
     rl-report runs "${labels[@]}"
     ;;
-off_policy) # SAC and TD3 as they come
-    for script in sac td3; do
-        sweep $script --env_id Hopper-v4 Walker2d-v4 --seed 1-3 -- --total_time_steps 1e5
-    done
+sac_100k) # SAC as it comes
+    sweep sac --env_id Hopper-v4 Walker2d-v4 --seed 1-3 -- --total_time_steps 1e5
     rl-report runs
     ;;
-off_policy_1m) # the same, at the length of the published runs
+td3_100k) # TD3 as it comes
+    sweep td3 --env_id Hopper-v4 Walker2d-v4 --seed 1-3 -- --total_time_steps 1e5
+    rl-report runs
+    ;;
+off_policy_1m) # both, at the length of the published runs
     for script in sac td3; do
         sweep $script --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
     done
