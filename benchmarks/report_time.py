@@ -1,5 +1,6 @@
 """How long rl-report takes over many runs of ten million steps.
 
+    pip install ".[plots]"
     python benchmarks/report_time.py 100 1000
 
 The runs are made up, with as many points as SPO logs when episodes last 500 steps. They share one
