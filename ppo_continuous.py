@@ -87,7 +87,7 @@ class Args:
     num_envs: int = flag(8, "envs that play side by side", low=1, group="experience")
     num_steps: int = flag(256, "steps of each env in one batch", low=1)
     gamma: float = flag(0.99, "the discount", high=1)
-    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1, tuned=0.9)
+    gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1)
     bootstrap_truncation: bool = flag(True, "False treats a time limit as a terminal state")
     norm_obs: bool = flag(True, "standardise observations, and clip them to 10")
     norm_reward: bool = flag(True, "divide rewards by the deviation of the discounted return")
