@@ -203,11 +203,10 @@ def spo_objective(args: Args, ratio: Tensor, advantage: Tensor, kld: Tensor) -> 
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: bool) -> Tensor:
-    error = mse_loss(value, target, reduction="none")
-    if clip:  # the larger error; that of a held value has no gradient
-        change = value.detach() - old_value
-        held = value.detach() + (change.clamp(-0.2, 0.2) - change)
-        error = error.clamp(min=mse_loss(held, target, reduction="none"))
+    error = (value - target) ** 2
+    if clip:  # no credit for moving a value by more than 0.2
+        clipped = old_value + (value - old_value).clamp(-0.2, 0.2)
+        error = torch.maximum(error, (clipped - target) ** 2)
     return 0.5 * error.mean()
 
 

@@ -112,6 +112,17 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped(script):
     assert script.value_loss(value, old, target, False) == pytest.approx((1 + 4 + 0.81) / 6)
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([0.1, 0.05], [-0.45, -0.475]), ([0.0, 0.0], [-0.5, -0.5]), ([0.5, -0.5], [0, -0.75])],
+)
+def test_only_a_value_that_gained_over_the_clip_loses_its_gradient(script, values, expected):
+    """Inside the clip both errors are equal, and torch's gradient at a tie varies by version."""
+    value = torch.tensor(values, requires_grad=True)
+    script.value_loss(value, torch.zeros(2), torch.ones(2), True).backward()
+    assert value.grad.tolist() == pytest.approx(expected)
+
+
 def test_initialisation_is_orthogonal_with_the_published_gains(script):
     _, agent = new_agent(script)
     for layer, gain in (agent.actor[0], 2**0.5), (agent.actor[-1], 0.01), (agent.critic[-1], 1):

@@ -74,6 +74,28 @@ def test_each_head_has_one_clipped_ratio(actions):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("moved", [0, 0.15])
+def test_loss_and_gradient_match_a_reference_without_ties(moved):
+    """An unmoved agent has a tie in every sample, of both the ratio's clip and the value's."""
+    learner, rollout = collect("--c_2 0.1")
+    agent, batch = learner.agent, learner.prepare(rollout)
+    for parameter in agent.parameters():
+        parameter.data += moved * torch.randn_like(parameter)
+    normal = Normal(agent.actor(batch.obs), agent.log_std.exp())
+    ratios = (normal.log_prob(batch.action).sum(-1) - batch.log_prob.flatten()).exp()
+    advantages = (batch.advantage - batch.advantage.mean()) / batch.advantage.std()
+    columns = ratios, advantages, agent.critic(batch.obs)[:, 0], batch.value, batch.target
+    expected = -0.1 * normal.entropy().sum(-1).mean()
+    for r, a, value, old, target in zip(*columns, strict=True):
+        held = value if abs(value - old) < 0.2 else old + math.copysign(0.2, value.item() - old)
+        error = max((value - target) ** 2, (held - target) ** 2)  # Python's: it picks one
+        expected += (0.5 * error / 2 - (min(r, 1.2) if a > 0 else max(r, 0.8)) * a) / len(ratios)
+    loss, _ = ppo.compute_loss(learner.args, agent, batch)
+    torch.testing.assert_close(loss, expected)
+    ours, theirs = (torch.autograd.grad(x, agent.parameters()) for x in (loss, expected))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_discrete_actions_are_drawn_from_the_softmax():
     _, agent = new_agent(ppo, AIM, actions="discrete")
     agent.actor[-1].bias.data = torch.tensor([0.1, 0.3, 0.6]).log()
