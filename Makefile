@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint sync
 
 # An easy task. If that run is already in runs/, this reports it, or finishes it.
 run: .venv/installed
@@ -15,6 +15,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# make sync FROM=sac.py copies that script's shared definitions into the other four.
+sync: .venv/installed-dev
+	$(BIN)/python devtools/sync.py $(FROM)
+	$(BIN)/ruff check --quiet --select I,F401 --fix *.py
+	$(BIN)/ruff format --quiet *.py
 
 # A torch that is already in .venv stays, so another build of it can be put there first.
 .venv/installed: pyproject.toml

@@ -1,43 +1,55 @@
 """The scripts repeat their plumbing, and the copies must not drift apart."""
 
-import ast
-from collections import defaultdict
+import subprocess
+import sys
+from itertools import combinations
 from pathlib import Path
 
-from helpers import SCRIPTS
+from devtools import sync
+from helpers import ROOT
 
-# Any other top-level name has the same text in every script that defines it.
-MEANT_TO_DIFFER = {
-    *("ALGORITHM", "flag", "Args", "Agent", "Batch", "compute_loss"),
-    *("Policy", "to_env_action", "Collector", "Learner", "train", "check_settings"),
-}
-SOURCES = {script.__name__: Path(script.__file__).read_text() for script in SCRIPTS}
+SOURCES = {script: (ROOT / script).read_text() for script in sync.SCRIPTS}
 
 
-def definitions(source):
-    found, lines = defaultdict(str), source.splitlines(keepends=True)
-    for node in ast.parse(source).body:
-        targets = getattr(node, "targets", None) or [getattr(node, "target", None)]
-        if name := getattr(node, "name", None) or getattr(targets[0], "id", None):
-            start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
-            found[name] += "".join(lines[start - 1 : node.end_lineno])
-    return found
+def differences(sources):
+    """(name, script, script) for each pair of unlike definitions."""
+    texts = {script: sync.definitions(source) for script, source in sources.items()}
+    return {
+        (name, first, second)
+        for first, second in combinations(texts, 2)
+        for name in texts[first].keys() & texts[second].keys()
+        if texts[first][name] != texts[second][name]
+    }
 
 
-def names_that_differ(sources):
-    texts = defaultdict(set)
-    for source in sources.values():
-        for name, text in definitions(source).items():
-            texts[name].add(text)
-    return {name for name in texts if len(texts[name]) > 1}
+def drifted(sources):
+    return {name for name, *pair in differences(sources) if sync.is_shared(name, *pair)}
 
 
-def test_only_the_listed_definitions_differ():
-    assert names_that_differ(SOURCES) == MEANT_TO_DIFFER
+def test_shared_definitions_are_alike():
+    assert not drifted(SOURCES), "run: make sync FROM=<the script that you edited>"
 
 
-def test_an_edit_to_one_copy_is_noticed():
-    edited = SOURCES["ppo_continuous"].replace("os.fsync(file.fileno())", "pass")
+def test_only_definitions_that_do_differ_are_exempt():
+    assert {name for name, *_ in differences(SOURCES)} == sync.OWN | sync.SHARED_IN_A_FAMILY
+
+
+def test_an_edit_is_noticed_and_reaches_every_copy_with_what_it_needs():
+    edited = SOURCES["sac.py"].replace("os.fsync(file.fileno())", "sync_file(file)")
     edited = edited.replace("LONGEST_EPISODE = 100_000", "LONGEST_EPISODE = 5")
-    noticed = names_that_differ(SOURCES | {"ppo_continuous": edited}) - MEANT_TO_DIFFER
-    assert noticed == {"replacing", "LONGEST_EPISODE"}
+    helper = "def sync_file(file):\n    posix.fsync(file)\n\n\n"
+    edited = edited.replace("def write_text(", f"{helper}def write_text(")
+    edited = edited.replace("import os\n", "import os\nimport posix\n")
+    edited = edited.replace("class Agent(nn.Module):", "class Agent(nn.Module):  # mine")
+    for script, source in (SOURCES | {"sac.py": edited}).items():
+        Path(script).write_text(source)
+    assert drifted(SOURCES | {"sac.py": edited}) == {"replacing", "LONGEST_EPISODE"}
+
+    subprocess.run([sys.executable, sync.__file__, "sac.py"], check=True)
+    after = {script: Path(script).read_text() for script in SOURCES}
+    assert not drifted(after) and after["sac.py"] == edited
+    for script in SOURCES.keys() - {"sac.py"}:
+        old, new = sync.definitions(SOURCES[script]), sync.definitions(after[script])
+        changed = {name for name in new if new[name] != old.get(name)}
+        assert changed == {"replacing", "LONGEST_EPISODE", "sync_file"}
+        assert "posix" in sync.imports(after[script])
