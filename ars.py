@@ -115,9 +115,9 @@ class Args:
     track: bool = flag(False, "mirror the curves to Weights & Biases")
 
     cuda: bool = flag(True, "train the experts' gate on the GPU, if any", group="machine")
-    torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
+    torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
-    num_workers: int | None = flag(None, "processes that play envs; unset: one for each core")
+    num_workers: int | None = flag(None, "processes that step envs; unset: one for each core")
 
     def __post_init__(self) -> None:
         row = dict(zip(BY_TASK, TASK_DEFAULTS[self.task], strict=True))
@@ -131,19 +131,15 @@ class Args:
                 setattr(self, name, value)
 
     @property
+    def can_use_gpu(self) -> bool:
+        return self.num_experts > 1
+
+    @property
     def task(self) -> str:
         """The row of TASK_DEFAULTS that applies."""
         name = re.sub(r".*[:/]|-v\d+$", "", self.env_id)
         return "fine-tuning" if self.init_from else name if name in TASK_DEFAULTS else "other tasks"
 
-
-def as_flags(values: Iterable[Any]) -> str:
-    words = (" ".join(f"{number:g}" for number in np.ravel(value)) for value in values)
-    return " ".join(f"--{name} {word}" for name, word in zip(BY_TASK, words, strict=True))
-
-
-__doc__ = f"{__doc__}\nDefaults by task:\n"
-__doc__ += "\n".join(f"  {task:12} {as_flags(row)}" for task, row in TASK_DEFAULTS.items())
 
 # --- The method -----------------------------------------------------------------------------------
 
@@ -165,11 +161,14 @@ def perceptron(sizes: Sequence[int], activation: str) -> nn.Sequential:
 
 
 class Expert(nn.Module):
-    """A network with its own normaliser. Plain ARS has one. The network may be any module."""
+    """A network with its own normaliser. Plain ARS has one."""
 
     def __init__(self, network: nn.Sequential, obs_moments: "Moments") -> None:
         super().__init__()
         self.network, self.obs_moments = network, obs_moments
+
+    def forward(self, raw_obs: Tensor) -> Tensor:
+        return self.network(self.obs_moments(raw_obs))
 
     def searched(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -181,27 +180,6 @@ class Expert(nn.Module):
         nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.searched())
 
 
-class Agent(nn.Module):
-    iteration: Tensor
-
-    def __init__(self, args: Args, env: "Env") -> None:
-        super().__init__()
-        self.action_space = env.action_space
-        self.register_buffer("iteration", torch.tensor(0))
-        self.squash, self.gate = False, None
-        if args.init_from:
-            self.experts, self.gate, self.squash = load_experts(args, env)
-        else:
-            self.experts = [new_expert(args, env) for _ in range(args.num_experts)]
-        if args.num_experts > 1 and self.gate is None:
-            classifier = perceptron([env.obs_size, 32, 32, args.num_experts], "relu")
-            self.gate = Expert(classifier, Moments(env.obs_size))
-        for index, expert in enumerate(self.experts):
-            self.add_module(f"expert_{index}", expert)
-            if args.trainable == "last":
-                expert.network[:-1].requires_grad_(False)
-
-
 def new_expert(args: Args, env: "Env") -> Expert:
     sizes = [env.obs_size, *args.hidden_sizes, gym.spaces.flatdim(env.action_space)]
     network = perceptron(sizes, args.activation)
@@ -211,7 +189,158 @@ def new_expert(args: Args, env: "Env") -> Expert:
     return Expert(network, Moments(env.obs_size))
 
 
-# --- Options: plain ARS uses none of these --------------------------------------------------------
+class Agent(nn.Module):
+    """The policy. Training, evaluation and export follow any edit here."""
+
+    iteration: Tensor
+
+    def __init__(self, args: Args, env: "Env") -> None:
+        super().__init__()
+        self.action_space = env.action_space
+        self.register_buffer("iteration", torch.tensor(0))
+        self.experts, self.gate, self.squash = choose_experts(args, env)  # plain: one new_expert
+        for index, expert in enumerate(self.experts):
+            self.add_module(f"expert_{index}", expert)
+
+    def act(self, raw_obs: Tensor, only: int | None = None) -> Tensor:
+        """Actions [samples, actions]. A trial asks `only` the expert that it nudged."""
+        outputs = self.experts[only or 0](raw_obs)
+        return switch_and_squash(self, raw_obs, outputs, only)
+
+
+# --- Experience -----------------------------------------------------------------------------------
+
+
+class Trial(NamedTuple):
+    """One episode of one nudged expert."""
+
+    score: float  # the env's own return
+    fitness: float  # after the shift and the postprocessor
+    dimension: float
+    length: int
+    mean: np.ndarray  # of the observations
+    var: np.ndarray
+    states: np.ndarray  # empty without a gate, which alone needs them
+
+
+class TrialPlayer:
+    """An env and a copy of the agent. Each worker holds one, and plays an episode at a time."""
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.agent, self.env = args, copy.deepcopy(agent), Env(args)
+
+    def play(self, index: int, weights: np.ndarray, moments: np.ndarray, seed: int) -> Trial:
+        args, env, expert = self.args, self.env, self.agent.experts[index]
+        expert.set_weights(weights)
+        expert.obs_moments.mean, expert.obs_moments.var = torch.tensor(moments)
+        policy = Policy(self.agent, only=index)
+        act, visited, ended = quick_actor(policy), [], False
+        env.reset(seed)
+        while not ended and env.length < LONGEST_EPISODE:
+            visited.append(env.obs)
+            *_, ended = env.step(act(env.obs))
+
+        states = np.array(visited, np.float64)
+        fitness, dimension = env.score - args.shift * env.length, math.nan
+        if args.postprocessor != "none":
+            fitness, dimension = shape_return(args, fitness, states, policy.network)
+        for_gate = (states if args.num_experts > 1 else states[:0]).astype(np.float32)
+        moments_seen = states.mean(0), states.var(0)
+        return Trial(env.score, fitness, dimension, env.length, *moments_seen, for_gate)
+
+
+def plan_trials(args: Args, agent: Agent, noise: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+    """Directions [experts, directions, weights], and a job for each sign of each of them."""
+    iteration, jobs = int(agent.iteration), []
+    rng = np.random.default_rng(derive_seed(args.seed, iteration))
+    shape = args.num_experts, args.num_directions, len(agent.experts[0].get_weights())
+    directions = rng.standard_normal(shape, np.float32)
+    for index, expert in enumerate(agent.experts):
+        weights = expert.get_weights()
+        moments = np.array([to_numpy(expert.obs_moments.mean), to_numpy(expert.obs_moments.var)])
+        for i, direction in enumerate(directions[index]):
+            seed = derive_seed(args.seed, iteration, i)  # the same for both signs and all experts
+            jobs += [
+                (index, weights + nudge * direction, moments, seed) for nudge in (noise, -noise)
+            ]
+    return directions, jobs
+
+
+# --- The update -----------------------------------------------------------------------------------
+
+
+def update(
+    args: Args, agent: Agent, directions: np.ndarray, trials: list[Trial], step_size: float
+) -> tuple[np.ndarray, list[Trial]]:
+    """Step each expert on the seeds that it won. Return each seed's winner and best trial."""
+    places = np.arange(len(trials)).reshape(args.num_experts, args.num_directions, 2)
+    returns = np.array([trial.fitness for trial in trials])[places]
+    winners = returns.max(2).argmax(0)  # a lone expert wins every seed
+    for index, expert in enumerate(agent.experts):
+        won = winners == index
+        step = ars_step(directions[index, won], returns[index, won], args.top_directions, step_size)
+        expert.set_weights(expert.get_weights() + step)
+        if args.norm_obs and not args.init_from:
+            for trial in (trials[place] for place in places[index, won].flat):
+                mean, var = torch.tensor(trial.mean), torch.tensor(trial.var)
+                expert.obs_moments.merge_moments(trial.length, mean, var)
+    agent.iteration += 1
+    best = [places[winner, i, returns[winner, i].argmax()] for i, winner in enumerate(winners)]
+    return winners, [trials[place] for place in best]
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train to the end of the budget, and return what result.json holds."""
+    with open_run(args, TrialPool) as run:
+        agent = Agent(args, run.env)
+        gate = start(args, run, agent)
+
+        while run.has_room_for(1):
+            progress = run.steps / args.total_time_steps
+            noise = interpolate(args.noise, progress)
+            step_size = interpolate(args.step_size, progress)
+            directions, jobs = plan_trials(args, agent, noise)
+            trials = run.workers.play(run, agent, jobs)
+            winners, best = update(args, agent, directions, trials, step_size)
+            metrics = {"charts/learning_rate": step_size, "charts/noise": noise}
+            if gate:
+                metrics |= gate.update([trial.states for trial in best], winners)
+            report(args, run, trials, metrics)
+        return run.finish()
+
+
+# --- Options: plain ARS passes through these unchanged. You may stop reading. ---------------------
+
+
+def choose_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, bool]:
+    """The experts, their gate, and whether their outputs are squashed into the bounds."""
+    if args.init_from:
+        experts, gate, squash = load_experts(args, env)
+    else:
+        experts, gate, squash = (
+            [new_expert(args, env) for _ in range(args.num_experts)],
+            None,
+            False,
+        )
+    if args.num_experts > 1 and gate is None:
+        classifier = perceptron([env.obs_size, 32, 32, args.num_experts], "relu")
+        gate = Expert(classifier, Moments(env.obs_size))
+    for expert in experts if args.trainable == "last" else []:
+        expert.network[:-1].requires_grad_(False)
+    return experts, gate, squash
+
+
+def switch_and_squash(agent: Agent, raw_obs: Tensor, outputs: Tensor, only: int | None) -> Tensor:
+    """Take the outputs of the expert that a gate picks, and squash them as --init_from's did."""
+    if agent.gate and only is None:
+        picked = agent.gate(raw_obs).argmax(-1, keepdim=True)
+        for index, expert in enumerate(agent.experts[1:], 1):
+            outputs = torch.where(picked == index, expert(raw_obs), outputs)
+    if not agent.squash:
+        return outputs
+    space = agent.action_space
+    low, high = torch.tensor(space.low.ravel()), torch.tensor(space.high.ravel())
+    return stretch(outputs[:, : len(low)].tanh(), low, high)
 
 
 def load_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, bool]:
@@ -219,7 +348,10 @@ def load_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, b
     source = find_initial_file(args) or run_folder(args) / "policy.pt"
     policy, actions = load(source), gym.spaces.flatdim(env.action_space)
     if "networks" not in policy:
-        raise RunError(f"--init_from needs a policy file, such as policy.pt, and {source} is none")
+        raise RunError(
+            f"--init_from needs a policy file that describes its networks, and {source} is a "
+            "checkpoint or holds an edited agent's weights"
+        )
     networks, (head, *other_heads) = policy["networks"], policy["heads"]
     sizes = len(networks[0]["mean"]), head["low"].numel() if "low" in head else 0
     if other_heads or sizes != (env.obs_size, actions):
@@ -308,196 +440,22 @@ def shape_return(
     return score / factor if score > 0 else score * factor, dimension
 
 
-# --- Collecting experience ------------------------------------------------------------------------
-
-
-class Policy:
-    """The agent as it is now, or one expert of it: what workers and evaluations play."""
-
-    def __init__(self, agent: Agent, only: int | None = None) -> None:
-        experts = agent.experts if only is None else [agent.experts[only]]
-        self.networks = [Network(expert.obs_moments, expert.network) for expert in experts]
-        gate = agent.gate if only is None else None
-        self.gate = Network(gate.obs_moments, gate.network) if gate else None
-        self.space, self.squash = agent.action_space, agent.squash
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:  # one row
-        outputs = self.networks[self.gate(obs).argmax() if self.gate else 0](obs)
-        if not self.squash:
-            return outputs
-        low, high = self.space.low.ravel(), self.space.high.ravel()
-        return stretch(np.tanh(outputs[:, : len(low)]), low, high)  # SAC's deviations come after
-
-    def describe(self) -> dict[str, Any]:
-        """This policy's part of the policy file."""
-        kind = "squash" if self.squash else "clip"
-        head = {"kind": kind, "key": None, "low": self.space.low, "high": self.space.high}
-        policy = {"networks": [network.describe() for network in self.networks], "heads": [head]}
-        return policy | ({"gate": self.gate.describe()} if self.gate else {})
-
-
-def to_env_action(space: Any, action: np.ndarray) -> Any:
-    return clip_to(space, action)
-
-
-def quick_actor(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
-    """From one observation to its action. NumPy's cost for each call is all the cost of a linear
-    policy, so that gets a form with only two calls."""
-    network, (layer, *others) = policy.networks[0], policy.networks[0].layers
-    is_linear = layer["kind"] == "linear" and not others and not layer["bias"].any()
-    if not is_linear or policy.squash or network.clip < math.inf:
-        return lambda obs: policy(obs[None])[0]
-    weight, mean = layer["weight"] / network.std, network.mean
-    return lambda obs: weight.dot(obs - mean)
-
-
-class Trial(NamedTuple):
-    """One episode of one nudged expert."""
-
-    score: float  # the env's own return
-    fitness: float  # after the shift and the postprocessor
-    dimension: float
-    length: int
-    mean: np.ndarray  # of the observations
-    var: np.ndarray
-    states: np.ndarray  # empty without a gate, which alone needs them
-
-
-class TrialPlayer:
-    """An env and a copy of the agent. Each worker holds one, and plays an episode at a time."""
-
-    def __init__(self, args: Args, agent: Agent) -> None:
-        self.args, self.agent, self.env = args, copy.deepcopy(agent), Env(args)
-
-    def play(self, index: int, weights: np.ndarray, moments: np.ndarray, seed: int) -> Trial:
-        args, env, expert = self.args, self.env, self.agent.experts[index]
-        expert.set_weights(weights)
-        expert.obs_moments.mean, expert.obs_moments.var = torch.tensor(moments)
-        policy = Policy(self.agent, only=index)
-        act, visited, ended = quick_actor(policy), [], False
-        env.reset(seed)
-        while not ended and env.length < LONGEST_EPISODE:
-            visited.append(env.obs)
-            ended = env.step(act(env.obs))[-1]
-
-        states = np.array(visited, np.float64)
-        fitness, dimension = env.score - args.shift * env.length, math.nan
-        if args.postprocessor != "none":
-            fitness, dimension = shape_return(args, fitness, states, policy.networks[0])
-        for_gate = (states if args.num_experts > 1 else states[:0]).astype(np.float32)
-        moments_seen = states.mean(0), states.var(0)
-        return Trial(env.score, fitness, dimension, env.length, *moments_seen, for_gate)
-
-
-def plan_trials(args: Args, agent: Agent, noise: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
-    """Directions [experts, directions, weights], and a job for each sign of each of them."""
-    iteration, jobs = int(agent.iteration), []
-    rng = np.random.default_rng(derive_seed(args.seed, iteration))
-    shape = args.num_experts, args.num_directions, len(agent.experts[0].get_weights())
-    directions = rng.standard_normal(shape, np.float32)
-    for index, expert in enumerate(agent.experts):
-        weights = expert.get_weights()
-        moments = np.array([to_numpy(expert.obs_moments.mean), to_numpy(expert.obs_moments.var)])
-        for i, direction in enumerate(directions[index]):
-            seed = derive_seed(args.seed, iteration, i)  # the same for both signs and all experts
-            jobs += [
-                (index, weights + nudge * direction, moments, seed) for nudge in (noise, -noise)
-            ]
-    return directions, jobs
-
-
-# --- The update -----------------------------------------------------------------------------------
-
-
-def update(
-    args: Args, agent: Agent, directions: np.ndarray, trials: list[Trial], step_size: float
-) -> tuple[np.ndarray, list[Trial]]:
-    """Step each expert on the seeds that it won. Return each seed's winner and best trial."""
-    places = np.arange(len(trials)).reshape(args.num_experts, args.num_directions, 2)
-    returns = np.array([trial.fitness for trial in trials])[places]
-    winners = returns.max(2).argmax(0)  # a lone expert wins every seed
-    for index, expert in enumerate(agent.experts):
-        won = winners == index
-        step = ars_step(directions[index, won], returns[index, won], args.top_directions, step_size)
-        expert.set_weights(expert.get_weights() + step)
-        if args.norm_obs and not args.init_from:
-            for trial in (trials[place] for place in places[index, won].flat):
-                mean, var = torch.tensor(trial.mean), torch.tensor(trial.var)
-                expert.obs_moments.merge_moments(trial.length, mean, var)
-    agent.iteration += 1
-    best = [places[winner, i, returns[winner, i].argmax()] for i, winner in enumerate(winners)]
-    return winners, [trials[place] for place in best]
-
-
-# --- Training -------------------------------------------------------------------------------------
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Train to the end of the budget, and return what result.json holds."""
-    device = set_up_torch(args)
-    device = device if args.num_experts > 1 else torch.device("cpu")
-    with closing(Env(args)) as env:
-        check_settings(args, env)
-        agent = Agent(args, env)
-    episodes = 2 * args.num_directions * args.num_experts
-    check_memory(6 * episodes * (100 + len(agent.experts[0].get_weights())), "--num_directions")
-
-    with Run(args, device) as run:
-        if run.result:
-            return run.result
-        taken = as_flags(getattr(args, name) for name in BY_TASK)
-        say(f"With the defaults for {args.task} where none was given: {taken}")
-        say("ARS has no gradient step to put on a GPU: only a gate between experts goes there.")
-        num_workers = count_workers(args.num_workers, episodes)
-        players = [partial(TrialPlayer, args, copy.deepcopy(agent))] * max(num_workers, 1)
-        workers = run.enter_context(closing(Workers(players, in_process=num_workers == 0)))
-        gate = GateLearner(agent.gate, device) if agent.gate else None
-        run.start(Policy, agent=agent, **({"optimizer": gate.optimizer} if gate else {}))
-        if args.init_from and not run.progress.evaluations:
-            run.evaluate()  # the return to beat
-
-        while run.has_room_for(1):
-            progress = run.steps / args.total_time_steps
-            noise = interpolate(args.noise, progress)
-            step_size = interpolate(args.step_size, progress)
-            directions, jobs = plan_trials(args, agent, noise)
-            trials = []
-            for trial in workers.map("play", jobs):
-                trials.append(trial)
-                run.bar.update(trial.length)
-                run.stop_if_asked()  # nothing has changed yet, so --resume plays these again
-            winners, best = update(args, agent, directions, trials, step_size)
-            figures = {"charts/learning_rate": step_size, "charts/noise": noise}
-            if gate:
-                figures |= gate.update([trial.states for trial in best], winners)
-            report(args, run, trials, figures)
-        return run.finish()
-
-
-def report(args: Args, run: "Run", trials: list[Trial], figures: dict[str, float]) -> None:
-    """The curves count an iteration's episodes one after another."""
-    episodes, steps = [], 0
-    for trial in trials:
-        steps += trial.length
-        episodes.append(Episode(run.steps + steps, trial.score, trial.length))
-    if args.postprocessor != "none":
-        figures["charts/dimension"] = float(np.mean([trial.dimension for trial in trials]))
-    starting_up = run.steps == 0 and steps < args.total_time_steps
-    run.advance(steps, episodes, figures, warm_up=starting_up)
-
-
-def check_settings(args: Args, env: "Env") -> None:
-    if not is_continuous(env.action_space):
-        raise RunError(
-            f"--env_id {args.env_id} has the action space {env.action_space}, and ARS needs a Box "
-            "of floats: ppo_continuous.py also takes discrete actions"
-        )
-    if args.top_directions > args.num_directions:
-        raise RunError(f"--top_directions cannot pass --num_directions ({args.num_directions})")
-    check_memory(16 * args.num_experts * count_weights(env, args.hidden_sizes), "--hidden_sizes")
-
-
-# --- Plumbing: the same in every script, and nothing about the method. You may stop reading. ------
+# --- Plumbing: nothing about the method. You may stop reading. ------------------------------------
+#
+# The parts above use these names:
+#   Env                   a Gymnasium env with flat observations: obs_size, action_space
+#   Moments               a running mean and standard deviation. Calling it normalises
+#   ACTIVATIONS           the layer for each --activation
+#   Policy                plays Agent.act on the CPU, in NumPy for as long as that gives the same
+#   quick_actor           the fastest form of a Policy
+#   TrialPool             the workers, which each take the next episode when they are free
+#   LONGEST_EPISODE       where an episode that does not end is cut
+#   derive_seed           the seed of one random stream of a run
+#   to_numpy              a tensor as an array
+#   start, report         open the run, and log an iteration
+#   interpolate           a schedule's value at some share of the run
+#   open_run              checks the settings and the env, and gives the Run: its folder, curves,
+#                         evaluations and checkpoints. These hold all that run.start is given
 
 FORMAT = 1  # of config.json and of every .pt file
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
@@ -519,8 +477,43 @@ def say(message: str) -> None:
     sys.stdout.flush()
 
 
+# Settings that cannot work
+
+
+def check_settings(args: Args, env: "Env") -> None:
+    if not is_continuous(env.action_space):
+        raise RunError(
+            f"--env_id {args.env_id} has the action space {env.action_space}, and ARS needs a Box "
+            "of floats: ppo_continuous.py also takes discrete actions"
+        )
+    if args.top_directions > args.num_directions:
+        raise RunError(f"--top_directions cannot pass --num_directions ({args.num_directions})")
+    check_memory(16 * args.num_experts * count_weights(env, args.hidden_sizes), "--hidden_sizes")
+
+
+def count_weights(env: "Env", sizes: Sequence[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
+
+
+def check_memory(needed: int, flags: str) -> None:
+    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > memory:
+        raise RunError(
+            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
+            f"{memory / 1e9:,.1f} GB: lower {flags}"
+        )
+
+
+# Tensors and updates
+
+
 class Moments(nn.Module):
-    """A running mean and deviation. Calling it standardises and clips."""
+    """A running mean and standard deviation. Calling it standardises and clips."""
 
     count: Tensor
     mean: Tensor
@@ -528,7 +521,7 @@ class Moments(nn.Module):
 
     def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
         super().__init__()
-        self.clip, self.floor = clip, floor
+        self.clip, self.floor, self.merges = clip, floor, 0
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
@@ -549,56 +542,10 @@ class Moments(nn.Module):
 
     def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
         self.count += count
+        self.merges += 1
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift
         self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
-
-
-class Network:
-    """A normaliser and a module, copied to NumPy, where a few rows cost far less than in torch."""
-
-    def __init__(self, moments: Moments, module: nn.Module) -> None:
-        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
-        self.clip = float(moments.clip)
-        self.layers = describe_layers(module)
-        known = all(layer["kind"] != "unknown" for layer in self.layers)
-        self.module = None if known else copy.deepcopy(module).cpu()
-        self.shares_weights = known and moments.mean.is_cpu  # then it follows the module's steps
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:
-        # Rows go through one by one: a product of many rounds differently for each row count.
-        x = (obs[:, None] - self.mean) / self.std
-        if self.clip < math.inf:
-            x = np.minimum(np.maximum(x, -self.clip), self.clip)
-        if self.module is not None:
-            with torch.no_grad():
-                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
-        for layer in self.layers:
-            if layer["kind"] == "linear":
-                x = x @ layer["weight"].T + layer["bias"]
-            else:
-                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
-        return x[:, 0]
-
-    def describe(self) -> dict[str, Any] | None:
-        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
-        return description if self.module is None else None
-
-
-def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
-    """Only exact types are known: a subclass or a hook may compute anything."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return [{"kind": "unknown"}]
-    if type(module) is nn.Sequential:
-        return [layer for child in module for layer in describe_layers(child)]
-    if type(module) is nn.Linear and module.bias is not None:
-        return [
-            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
-        ]
-    for name, activation in ACTIVATIONS.items():
-        if type(module) is activation and getattr(module, "alpha", 1) == 1:
-            return [{"kind": name}]
-    return [{"kind": "unknown"}]
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -617,12 +564,220 @@ def stretch(unit: Any, low: Any, high: Any) -> Any:
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary = {}
+    summary: list[Tensor] = []
     for tag in history[0]:
-        values = torch.stack([figures[tag] for figures in history]).float()
+        values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary[tag] = reduce().item()
-    return summary
+        summary.append(reduce().to(summary[0].device) if summary else reduce())
+    return dict(zip(history[0], torch.stack(summary).tolist(), strict=True))  # one wait for a GPU
+
+
+# Playing: Agent.act, and its twin in NumPy
+
+
+class Network:
+    """A normaliser and a module in NumPy, where a few rows cost far less than in torch."""
+
+    def __init__(self, moments: Moments, module: nn.Module) -> None:
+        self.read(moments)
+        self.layers = describe_layers(module)  # on the CPU, these share the module's memory
+        self.module: nn.Module | None = None
+        with suppress(Exception), torch.no_grad():
+            obs = self.mean + self.std * np.cos(np.arange(len(self.mean), dtype=np.float32))[None]
+            outputs, rows = self(obs), torch.as_tensor(obs, device=moments.mean.device)
+            if self.agrees(obs, outputs, to_numpy(module(moments(rows)))):
+                return
+        self.module = module if moments.mean.is_cpu else copy.deepcopy(module).cpu()
+
+    def read(self, moments: Moments) -> None:
+        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
+        self.clip, self.merges = float(moments.clip), moments.merges
+
+    def normalise(self, obs: np.ndarray) -> np.ndarray:
+        x = (obs - self.mean) / self.std
+        return np.minimum(np.maximum(x, -self.clip), self.clip) if self.clip < math.inf else x
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        # Rows go through one by one: a product of many rounds differently for each row count.
+        x = self.normalise(obs[:, None])
+        if self.module is not None:
+            with torch.no_grad():
+                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
+        for layer in self.layers:
+            if layer["kind"] == "linear":
+                x = x @ layer["weight"].T + layer["bias"]
+            else:
+                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
+        return x[:, 0]
+
+    def agrees(self, obs: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> bool:
+        """To within rounding, which grows with the inputs."""
+        slack = 1e-3 + 1e-5 * np.abs(self.normalise(obs)).max()
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, slack, equal_nan=True)
+
+    def describe(self) -> dict[str, Any] | None:
+        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
+        return description if self.module is None else None
+
+
+def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
+    """Only exact types are known: a subclass may compute anything."""
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in describe_layers(child)]
+    if type(module) is nn.Linear and module.bias is not None:
+        return [
+            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
+        ]
+    for name, activation in ACTIVATIONS.items():
+        if type(module) is activation and getattr(module, "alpha", 1) == 1:
+            return [{"kind": name}]
+    return [{"kind": "unknown"}]
+
+
+class CheckedPolicy:
+    """The agent as it is now, on the CPU: what training and evaluations play.
+
+    Agent.act defines it. A twin in NumPy plays in its place for as long as the two agree, and only
+    a twin can be described in a policy file. Policy, below, is the twin: it never needs an edit.
+    """
+
+    network: Network
+
+    def __init__(self, agent: Agent) -> None:
+        on_cpu = all(parameter.is_cpu for parameter in agent.parameters())
+        self.agent: Any = agent if on_cpu else copy.deepcopy(agent).cpu()
+        self.notes, self.calls = vars(agent), 0  # where all of an agent's policies keep the verdict
+        if "has_twin" not in self.notes:
+            self.notes["has_twin"] = True
+            if not self.agrees_on_random_weights():
+                self.drop_twin()
+        self.has_twin = self.notes["has_twin"]
+        if self.has_twin:
+            self.build_twin(self.agent)
+
+    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        if self.has_twin:
+            actions, self.calls = self.twin(obs, noise), self.calls + 1
+            if self.calls % 100 != 1 or self.agent is None or self.confirm(obs, noise, actions):
+                return actions
+        noises = [None] * len(obs) if noise is None else noise[:, None]
+        rows = zip(obs[:, None], noises, strict=True)
+        return np.concatenate([self.through_torch(self.agent, *row) for row in rows])
+
+    def through_torch(self, agent: Agent, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        training = [module for module in agent.modules() if module.training]
+        try:
+            for module in training:
+                vars(module)["training"] = False
+            with torch.no_grad():
+                return to_numpy(self.act(agent, torch.tensor(obs), noise))
+        finally:
+            for module in training:
+                vars(module)["training"] = True
+
+    def confirm(self, obs: np.ndarray, noise: np.ndarray | None, actions: np.ndarray) -> bool:
+        """Whether the twin's actions were the agent's. If not, it plays no more."""
+        if not self.network.agrees(obs, actions, self.through_torch(self.agent, obs, noise)):
+            self.drop_twin()
+        return self.has_twin
+
+    def agrees_on_random_weights(self) -> bool:
+        """A new agent's outputs are near zero, where most edits make no difference."""
+        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            agent = copy.deepcopy(self.agent)
+            for bias in [0.3, 3.0, 10.0] * 2:
+                for each in agent.parameters():
+                    each.normal_(0, each.shape[-1] ** -0.5 if each.ndim > 1 else bias)
+                for moments in (each for each in agent.modules() if isinstance(each, Moments)):
+                    moments.mean.normal_()
+                    moments.var.uniform_(0.5, 2)
+                self.build_twin(agent)
+                obs = torch.randn(16, len(self.network.mean)) * torch.logspace(-1, 1, 16)[:, None]
+                rows, noise = obs.numpy(), self.draw_noise(16)
+                pair = self.twin(rows, noise), self.through_torch(agent, rows, noise)
+                description = self.describe_twin()
+                has_gaps = None in [*description["networks"], *description.values()]
+                if has_gaps or not self.network.agrees(rows, *pair):
+                    return False
+            return True
+        return False
+
+    def drop_twin(self) -> None:
+        if self.notes["has_twin"]:
+            say(
+                "Agent.act is not what its NumPy twin computes, so it plays through torch, which "
+                "is slower. Its policy files hold the weights: use rl-play --use_script."
+            )
+        self.has_twin = self.notes["has_twin"] = False
+
+    def describe(self) -> dict[str, Any]:
+        """This policy's part of the policy file."""
+        return self.describe_twin() if self.has_twin else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker gets: the twin, or else the agent."""
+        agent = None if self.has_twin else copy.deepcopy(self.agent)
+        return vars(self) | {"agent": agent, "notes": {}}
+
+    def act(self, agent: Any, obs: Tensor, noise: np.ndarray | None) -> Tensor:
+        zeros = torch.zeros(len(obs), self.noise_size)
+        return agent.act(obs, zeros if noise is None else torch.tensor(noise))
+
+    def draw_noise(self, *shape: int) -> np.ndarray:
+        return torch.randn(*shape, self.noise_size).numpy()
+
+    noise_size: int
+    build_twin: Callable[..., None]
+    twin: Callable[..., np.ndarray]
+    describe_twin: Callable[..., dict[str, Any]]
+
+
+class Policy(CheckedPolicy):
+    noise_size = 0
+
+    def __init__(self, agent: Agent, only: int | None = None) -> None:
+        self.space, self.squash, self.only = agent.action_space, agent.squash, only
+        super().__init__(agent)
+        if not self.has_twin:  # the postprocessor reads the normaliser
+            self.network = Network(self.agent.experts[only or 0].obs_moments, nn.Sequential())
+
+    def act(self, agent: Any, obs: Tensor, noise: np.ndarray | None) -> Tensor:
+        return agent.act(obs, self.only)
+
+    def build_twin(self, agent: Agent) -> None:
+        experts = agent.experts if self.only is None else [agent.experts[self.only]]
+        self.networks = [Network(expert.obs_moments, expert.network) for expert in experts]
+        gate, self.network = agent.gate if self.only is None else None, self.networks[0]
+        self.gate = Network(gate.obs_moments, gate.network) if gate else None
+
+    def twin(self, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        if self.gate:
+            picked = zip(self.gate(obs).argmax(1), obs[:, None], strict=True)
+            outputs = np.concatenate([self.networks[index](row) for index, row in picked])
+        else:
+            outputs = self.network(obs)
+        if not self.squash:
+            return outputs
+        low, high = self.space.low.ravel(), self.space.high.ravel()
+        return stretch(np.tanh(outputs[:, : len(low)]), low, high)
+
+    def describe_twin(self) -> dict[str, Any]:
+        kind = "squash" if self.squash else "clip"
+        head = {"kind": kind, "key": None, "low": self.space.low, "high": self.space.high}
+        policy = {"networks": [network.describe() for network in self.networks], "heads": [head]}
+        return policy | ({"gate": self.gate.describe()} if self.gate else {})
+
+
+def quick_actor(policy: Policy) -> Callable[[np.ndarray], np.ndarray]:
+    """From one observation to its action. NumPy's cost for each call is all the cost of a linear
+    policy, so that gets a form with only two calls."""
+    network, layers = policy.network, policy.network.layers
+    is_linear = policy.has_twin and len(layers) == 1 and not layers[0]["bias"].any()
+    if not is_linear or policy.squash or network.clip < math.inf:
+        return lambda obs: policy(obs[None])[0]
+    weight, mean = layers[0]["weight"] / network.std, network.mean
+    return lambda obs: weight.dot(obs - mean)
 
 
 # Envs
@@ -651,6 +806,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
 
 
+def to_env_action(space: Any, action: np.ndarray) -> Any:
+    return clip_to(space, action)
+
+
 def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
     """Half the cost of np.clip, which counts at every step."""
     return np.minimum(
@@ -673,6 +832,14 @@ class Env:
         if not self.obs_space.is_np_flattenable:
             raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
+
+    @property
+    def wrappers(self) -> list[str]:
+        names, env = [], self.env
+        while isinstance(env, gym.Wrapper):
+            names.append(type(env).__name__)
+            env = env.env
+        return names
 
     def reset(self, seed: int) -> None:
         self.length, self.score = 0, 0.0
@@ -721,14 +888,52 @@ def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[li
     return scores, successes
 
 
-# Worker processes
+# Workers
+
+
+class TrialPool:
+    """The workers, which each take the next episode when they are free."""
+
+    def __init__(self, args: Args) -> None:
+        count = count_workers(args.num_workers, 2 * args.num_directions * args.num_experts)
+        self.args, self.workers = args, Workers([object] * max(count, 1), in_process=count == 0)
+        self.has_players = False
+
+    def play(self, run: "Run", agent: Agent, jobs: list[tuple[Any, ...]]) -> list[Trial]:
+        if not self.has_players:
+            Policy(agent)  # judges the twin once, for all the copies
+            self.workers.rebuild(partial(TrialPlayer, self.args, copy.deepcopy(agent).cpu()))
+            self.has_players = True
+        trials = []
+        for trial in self.workers.map("play", jobs):
+            trials.append(trial)
+            run.bar.update(trial.length)
+            run.stop_if_asked()  # nothing has changed yet, so --resume plays these again
+        return trials
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+class Host:
+    """Builds an object when it is first needed, and calls its methods."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self.build, self.guest = build, None
+
+    def call(self, method: str, job: tuple[Any, ...]) -> Any:
+        if method == "rebuild":
+            self.build, self.guest = job[0], None
+            return None
+        self.guest = self.guest or self.build()
+        return getattr(self.guest, method)(*job)
 
 
 class Workers:
     """Processes that each build one object and call its methods on request."""
 
     def __init__(self, builders: Sequence[Callable[[], Any]], in_process: bool) -> None:
-        self.local = builders[0]() if in_process else None
+        self.local = Host(builders[0]) if in_process else None
         self.processes: dict[Any, multiprocessing.Process] = {}
         for build in [] if in_process else builders:
             ours, theirs = multiprocessing.Pipe()
@@ -738,8 +943,8 @@ class Workers:
 
     def map(self, method: str, jobs: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
         """Results in order. Worker i starts with job i, and takes the next one when it is free."""
-        if not self.processes:
-            yield from (getattr(self.local, method)(*job) for job in jobs)
+        if self.local:
+            yield from (self.local.call(method, job) for job in jobs)
             return
         free, waiting = list(self.processes), list(enumerate(jobs))
         busy, results = dict[Any, int](), dict[int, Any]()
@@ -762,6 +967,9 @@ class Workers:
                 raise results[wanted]
             yield results.pop(wanted)
 
+    def rebuild(self, build: Callable[[], Any]) -> None:
+        list(self.map("rebuild", [(build,)] * max(len(self.processes), 1)))
+
     def close(self) -> None:
         for pipe, process in self.processes.items():
             process.kill()
@@ -779,12 +987,11 @@ def serve(pipe: Any, build: Callable[[], Any]) -> None:
         signal.signal(number, signal.SIG_IGN)  # the parent needs its workers while it saves
     torch.set_num_threads(1)
     np.random.seed()  # forked envs that use NumPy's global stream must not all draw the same
-    worker = None
+    host = Host(build)
     while True:
         method, job = pickle.loads(pipe.recv_bytes())
         try:
-            worker = worker or build()
-            result = getattr(worker, method)(*job)
+            result = host.call(method, job)
         except RunError as error:
             result = error
         pipe.send_bytes(pickle.dumps(result, protocol=5))
@@ -814,26 +1021,25 @@ def set_up_torch(args: Args) -> torch.device:
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
     # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
     torch.empty(30 * 2**20, dtype=torch.uint8)
+    if args.cuda and getattr(args, "can_use_gpu", True) and torch.cuda.is_available():
+        return set_up_gpu(args)
+    return torch.device("cpu")
+
+
+def set_up_gpu(args: Args) -> torch.device:
+    # cuBLASLt may read a bias as if it were aligned to 16 bytes, and a flat vector's views are not.
+    os.environ.setdefault("DISABLE_ADDMM_CUDA_LT", "1")
+    if args.torch_deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False  # a kernel a tensor
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
-def count_weights(env: Env, sizes: Sequence[int]) -> int:
-    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
-
-
-def check_memory(needed: int, flags: str) -> None:
-    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
-        return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    if needed > memory:
-        raise RunError(
-            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
-            f"{memory / 1e9:,.1f} GB: lower {flags}"
-        )
+    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:  # such as a build of torch that has no kernels for this card
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"torch finds a GPU and cannot use it ({cause}): add --no_cuda") from error
+    return torch.device("cuda")
 
 
 # Files
@@ -909,6 +1115,13 @@ def find_initial_file(args: Args) -> Path | None:
     raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
 
 
+def import_extra(module: str, needed_by: str) -> Any:
+    try:
+        return __import__(module)
+    except ImportError as error:
+        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+
+
 # The run folder
 
 SCRIPT = Path(__file__).read_text(encoding="utf-8")
@@ -927,6 +1140,10 @@ def learning_settings(args: Args) -> dict[str, Any]:
 
 def digest(*things: Any) -> str:
     return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def script_name() -> str:
+    return f"script-{digest(SCRIPT)}.py"
 
 
 def experiment_hash(args: Args) -> str:
@@ -988,7 +1205,7 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
     for name, value in learning_settings(args).items():
         if value != before[name] and not (name == "total_time_steps" and longer):
             raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
-    if config["script"] != f"script-{digest(SCRIPT)}.py":
+    if config["script"] != script_name():
         say(f"Warning: the script has changed since this run's {folder / config['script']}")
     if not (folder / "result.json").exists():
         return None
@@ -1005,7 +1222,7 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
         git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
         commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or None
     versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    script = f"script-{digest(SCRIPT)}.py"
+    script = script_name()
     config = {
         "format": FORMAT,
         "algorithm": ALGORITHM,
@@ -1021,6 +1238,9 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
     write_text(folder / script, SCRIPT)
 
 
+# Curves, evaluations and checkpoints
+
+
 @dataclass
 class Progress:
     steps: int = 0
@@ -1028,23 +1248,169 @@ class Progress:
     steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
     steady_seconds: float = 0.0
     episodes: list[Any] = field(default_factory=list)  # [step, return] over the last tenth
-    evaluations: list[Any] = field(default_factory=list)  # [step, mean, deviation]
+    evaluations: list[Any] = field(default_factory=list)  # [step, mean, std]
     event_sizes: dict[str, int] = field(default_factory=dict)
 
 
+class Curves(ExitStack):
+    """The TensorBoard file, and its mirror at Weights & Biases."""
+
+    def __init__(self, args: Args, folder: Path) -> None:
+        super().__init__()
+        # Records are written directly: SummaryWriter costs several times as much for each point.
+        name = f"events.out.tfevents.{time.time_ns()}"
+        self.file = self.enter_context(closing(RecordWriter((folder / name).open("wb"))))
+        self.write(file_version="brain.Event:2")
+        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
+        self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        self.tracker = None
+        if args.track:
+            options = {"name": str(folder), "group": experiment_hash(args), "config": asdict(args)}
+            wandb = import_extra("wandb", "--track")
+            self.tracker = self.enter_context(wandb.init(dir=folder, **options))
+            self.tracker.define_metric("*", step_metric="global_step")
+
+    def write(self, **content: Any) -> None:
+        self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
+        self.write(step=step, summary=Summary(value=values))
+        if self.tracker:
+            self.tracker.log(metrics | {"global_step": step})
+
+
+class Evaluator:
+    """Evaluations and policy files."""
+
+    def __init__(self, run: "Run", make_policy: Callable[[Any], Any], agent: Agent) -> None:
+        self.run, self.make_policy, self.agent = run, make_policy, agent
+
+    def evaluate(self) -> None:
+        run, earlier = self.run, self.run.progress.evaluations
+        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            torch.default_generator.manual_seed(0)
+            had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
+            scores, successes = evaluate(run.args, policy)
+        if had_twin and not policy.has_twin:  # so some of those actions were not the agent's
+            return self.evaluate()
+        mean = float(np.mean(scores))
+        run.log({"eval/episodic_return": mean}, run.steps)
+        if successes:
+            run.log({"eval/success_rate": float(np.mean(successes))}, run.steps)
+        names = ["policy.pt"] + ["best_policy.pt"] * all(mean > best for _, best, _ in earlier)
+        names += [f"policies/step_{run.steps}.pt"] * run.args.keep_policies
+        earlier.append([run.steps, mean, float(np.std(scores))])
+        self.save_policy(*names)
+
+    def save_policy(self, *names: str) -> None:
+        run, args = self.run, self.run.args
+        content = self.make_policy(self.agent).describe()
+        content |= {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
+        content |= {"steps": run.steps, "agent": self.agent.state_dict(), "script": script_name()}
+        content["wrappers"] = run.env.wrappers if hasattr(run, "env") else []
+        for step, mean, _ in run.progress.evaluations[-1:]:
+            if step == run.steps:
+                content |= {"eval_return": mean, "eval_episodes": args.eval_episodes}
+        for name in names:
+            save(run.folder / name, content)
+
+
+class Checkpoints:
+    """Saves and loads the parts of a run: anything with state_dict and load_state_dict."""
+
+    def __init__(self, run: "Run", parts: dict[str, Any]) -> None:
+        self.run, self.parts, self.path = run, parts, run.folder / "checkpoint.pt"
+        for name, descent in getattr(parts.get("learner"), "descents", {}).items():
+            parts[f"{name}_optimizer"] = descent.optimizer
+        self.due = time.perf_counter() + (run.args.checkpoint_secs or math.inf)
+
+    def save(self) -> None:
+        run, start = self.run, time.perf_counter()
+        if not run.args.checkpoint_secs:
+            return
+        run.curves.file.flush()
+        events = run.folder.glob("events.out.tfevents.*")
+        run.progress.event_sizes = {file.name: file.stat().st_size for file in events}
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        run.evaluator.save_policy("policy.pt")
+        state |= {"progress": vars(run.progress), "rng": torch.get_rng_state()}
+        state["cuda_rng"] = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
+        save(self.path, state | {"has_twin": vars(self.parts["agent"]).get("has_twin", True)})
+        end = time.perf_counter()
+        self.due = end + max(run.args.checkpoint_secs, 50 * (end - start))  # under 2% of the time
+
+    def load(self) -> None:
+        run, state = self.run, load(self.path)
+        for name, part in self.parts.items():
+            restore(part, state.pop(name), self.path)
+        if not state.get("has_twin", True):
+            vars(self.parts["agent"])["has_twin"] = False
+        run.progress = Progress(**state["progress"])
+        torch.set_rng_state(state["rng"])
+        if run.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
+        (run.folder / "result.json").unlink(missing_ok=True)
+        for file in run.folder.glob("events.out.tfevents.*"):  # later points will be logged again
+            if file.name in run.progress.event_sizes:
+                os.truncate(file, min(run.progress.event_sizes[file.name], file.stat().st_size))
+            else:
+                file.unlink()
+
+
+class Stop:
+    """Notes a signal, so that the run can save before it ends."""
+
+    number, time = 0, math.inf
+
+    def listen(self, stack: ExitStack) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                stack.callback(signal.signal, number, signal.signal(number, self.request))
+
+    def request(self, number: int, frame: object) -> None:
+        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
+        if number == signal.SIGINT and time.perf_counter() > self.time + 1:
+            raise KeyboardInterrupt
+        self.number, self.time = number, time.perf_counter()
+
+    def exit(self) -> NoReturn:
+        raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+
+
+# The run
+
+
+@contextmanager
+def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> Iterator["Run"]:
+    """Its folder is first touched by Run.start, so a mistake before that leaves nothing behind."""
+    with ExitStack() as stack:
+        workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
+        run = stack.push(Run(args, set_up_torch(args)))
+        with closing(Env(args)) as env:
+            check_settings(args, env)
+        run.env, run.workers = env, workers
+        yield run
+
+
 class Run(ExitStack):
-    """A run's folder, curves, evaluations and checkpoints."""
+    """Counts a run's steps, and calls on its curves, evaluator and checkpoints when it is time."""
+
+    env: Env  # closed: it tells the spaces
+    workers: Any
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.folder = args, device, run_folder(args)
-        self.progress, self.stop_signal, self.stop_time = Progress(), 0, math.inf
-        self.clock = self.saved_at = time.perf_counter()
-        self.save_every = args.checkpoint_secs or math.inf
-        self.wandb = import_extra("wandb", "--track") if args.track else None
-        self.has_policy_file = True
+        self.progress, self.stop, self.clock = Progress(), Stop(), time.perf_counter()
+        self.request_stop = self.stop.request
+        if args.track:
+            import_extra("wandb", "--track")
 
     def __enter__(self) -> Self:
+        """Take the folder. If its run has finished, `result` is set, and there is no more room."""
         with ExitStack() as unless_refused:
             unless_refused.callback(lock_folder(self.folder).close)
             self.result = check_folder(self.args, self.folder)
@@ -1065,14 +1431,19 @@ class Run(ExitStack):
     def start(self, make_policy: Callable[[Any], Any], **parts: Any) -> None:
         """Open the run. Checkpoints hold `parts`: anything with state_dict and load_state_dict."""
         args, folder = self.args, self.folder
-        self.make_policy, self.parts = make_policy, parts
-        if args.resume and (folder / "checkpoint.pt").exists():
-            self.load_checkpoint(folder / "checkpoint.pt")
+        if not hasattr(self, "result"):
+            self.__enter__()
+        if self.result:
+            return
+        self.evaluator = Evaluator(self, make_policy, parts["agent"])
+        self.checkpoints = Checkpoints(self, parts)
+        if args.resume and self.checkpoints.path.exists():
+            self.checkpoints.load()
         else:
             for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
                 file.unlink()
         write_config(args, folder, self.device)
-        self.open_curves()
+        self.curves = self.enter_context(Curves(args, folder))
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
@@ -1081,38 +1452,14 @@ class Run(ExitStack):
         self.bar = self.enter_context(
             tqdm(total=args.total_time_steps, initial=self.steps, **style)
         )
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.callback(signal.signal, number, signal.signal(number, self.request_stop))
+        self.stop.listen(self)
         self.lap()
-
-    def open_curves(self) -> None:
-        # Records are written directly: SummaryWriter costs several times as much for each point.
-        name = f"events.out.tfevents.{time.time_ns()}"
-        self.events = self.enter_context(closing(RecordWriter((self.folder / name).open("wb"))))
-        self.write_event(file_version="brain.Event:2")
-        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(self.args).items())
-        self.write_event(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
-        if self.wandb:
-            group, config = experiment_hash(self.args), asdict(self.args)
-            options = {"name": str(self.folder), "group": group, "config": config}
-            self.tracker = self.enter_context(self.wandb.init(dir=self.folder, **options))
-            self.tracker.define_metric("*", step_metric="global_step")
-
-    def write_event(self, **content: Any) -> None:
-        self.events.write(Event(wall_time=time.time(), **content).SerializeToString())
-
-    def log(self, figures: dict[str, float], step: int) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
-        self.write_event(step=step, summary=Summary(value=values))
-        if self.wandb:
-            self.tracker.log(figures | {"global_step": step})
 
     def has_room_for(self, steps: int) -> bool:
         goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
         if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
             return False
-        return self.steps + steps <= self.args.total_time_steps
+        return not self.result and self.steps + steps <= self.args.total_time_steps
 
     def advance(
         self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
@@ -1133,10 +1480,13 @@ class Run(ExitStack):
         self.bar.update(self.steps - self.bar.n)
         if every and self.steps // every > (self.steps - steps) // every:
             self.evaluate()
-        self.events.flush()
+        self.curves.file.flush()
         self.stop_if_asked()
-        if self.clock - self.saved_at >= self.save_every:
+        if self.clock >= self.checkpoints.due:
             self.save_checkpoint()
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        self.curves.log(figures, step)
 
     def log_episodes(self, episodes: Sequence[Episode]) -> None:
         recent = self.progress.episodes
@@ -1158,85 +1508,29 @@ class Run(ExitStack):
         return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
 
     def evaluate(self) -> None:
-        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
-            torch.default_generator.manual_seed(0)
-            scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
-        mean, earlier = float(np.mean(scores)), self.progress.evaluations
-        self.log({"eval/episodic_return": mean}, self.steps)
-        if successes:
-            self.log({"eval/success_rate": float(np.mean(successes))}, self.steps)
-        self.save_policy("policy.pt")
-        if all(mean > best for _, best, _ in earlier):
-            self.save_policy("best_policy.pt")
-        if self.args.keep_policies:
-            self.save_policy(f"policies/step_{self.steps}.pt")
-        earlier.append([self.steps, mean, float(np.std(scores))])
+        self.evaluator.evaluate()
         self.lap()
 
-    def save_policy(self, name: str) -> None:
-        agent, args = self.parts["agent"], self.args
-        policy = self.make_policy(agent).describe()
-        if None not in [*policy["networks"], *policy.values()]:
-            task = {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
-            origin = {"steps": self.steps, "agent": agent.state_dict()}
-            save(self.folder / name, task | policy | origin)
-        elif self.has_policy_file:
-            self.has_policy_file = False
-            say("The policy format cannot describe this actor, so no policy file is written.")
-
     def save_checkpoint(self) -> None:
-        if not self.args.checkpoint_secs:
-            return
-        self.events.flush()
-        events = self.folder.glob("events.out.tfevents.*")
-        self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
-            raise RunError("the weights are NaN or infinite: try a lower learning rate")
-        state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
-        state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
-        self.save_policy("policy.pt")
-        save(self.folder / "checkpoint.pt", state)
-        self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
-        self.saved_at = self.clock
-
-    def load_checkpoint(self, path: Path) -> None:
-        state = load(path)
-        for name, part in self.parts.items():
-            restore(part, state.pop(name), path)
-        self.progress = Progress(**state["progress"])
-        torch.set_rng_state(state["rng"])
-        if self.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"])
-        (self.folder / "result.json").unlink(missing_ok=True)
-        for file in self.folder.glob("events.out.tfevents.*"):  # later points will be logged again
-            if file.name in self.progress.event_sizes:
-                os.truncate(file, min(self.progress.event_sizes[file.name], file.stat().st_size))
-            else:
-                file.unlink()
-
-    def request_stop(self, number: int, frame: object) -> None:
-        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
-        if number == signal.SIGINT and time.perf_counter() > self.stop_time + 1:
-            raise KeyboardInterrupt
-        self.stop_signal, self.stop_time = number, time.perf_counter()
+        self.checkpoints.save()
+        self.lap()
 
     def stop_if_asked(self) -> None:
-        if self.stop_signal:
+        if self.stop.number:
             self.save_checkpoint()
             self.bar.close()
             advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
             say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-            if self.stop_signal == signal.SIGINT:
-                raise KeyboardInterrupt
-            sys.exit(128 + self.stop_signal)
+            self.stop.exit()
 
     def finish(self) -> dict[str, Any]:
+        if self.result:
+            return self.result
         progress = self.progress
         if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
             self.evaluate()
         self.save_checkpoint()
-        self.events.flush()
+        self.curves.file.flush()
         scores = [score for step, score in progress.episodes if step > 0.9 * self.steps]
         scores = scores or [score for _, score in progress.episodes]
         result = {
@@ -1259,14 +1553,41 @@ class Run(ExitStack):
         say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
 
 
-def import_extra(module: str, needed_by: str) -> Any:
-    try:
-        return __import__(module)
-    except ImportError as error:
-        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+def start(args: Args, run: Run, agent: Agent) -> GateLearner | None:
+    episodes = 2 * args.num_directions * args.num_experts
+    check_memory(6 * episodes * (100 + len(agent.experts[0].get_weights())), "--num_directions")
+    taken = as_flags(getattr(args, name) for name in BY_TASK)
+    say(f"With the defaults for {args.task} where none was given: {taken}")
+    say("ARS has no gradient step to put on a GPU: only a gate between experts goes there.")
+    gate = GateLearner(agent.gate, run.device) if agent.gate else None
+    run.start(Policy, agent=agent, **({"optimizer": gate.optimizer} if gate else {}))
+    if args.init_from and not run.result and not run.progress.evaluations:
+        run.evaluate()  # the return to beat
+    return gate
+
+
+def report(args: Args, run: "Run", trials: list[Trial], figures: dict[str, float]) -> None:
+    """The curves count an iteration's episodes one after another."""
+    episodes, steps = [], 0
+    for trial in trials:
+        steps += trial.length
+        episodes.append(Episode(run.steps + steps, trial.score, trial.length))
+    if args.postprocessor != "none":
+        figures["charts/dimension"] = float(np.mean([trial.dimension for trial in trials]))
+    starting_up = run.steps == 0 and steps < args.total_time_steps
+    run.advance(steps, episodes, figures, warm_up=starting_up)
 
 
 # The command line
+
+
+def as_flags(values: Iterable[Any]) -> str:
+    words = (" ".join(f"{number:g}" for number in np.ravel(value)) for value in values)
+    return " ".join(f"--{name} {word}" for name, word in zip(BY_TASK, words, strict=True))
+
+
+__doc__ = f"{__doc__}\nDefaults by task:\n"
+__doc__ += "\n".join(f"  {task:12} {as_flags(row)}" for task, row in TASK_DEFAULTS.items())
 
 
 class Parser(argparse.ArgumentParser):
@@ -1279,7 +1600,6 @@ def build_parser() -> Parser:
     layout = argparse.RawDescriptionHelpFormatter
     parser = Parser(usage="%(prog)s [flags]", description=__doc__, formatter_class=layout)
     parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is a value
     group: Any = parser
     defaults = asdict(Args())
     for setting in fields(Args):
@@ -1333,6 +1653,7 @@ def convert(text: Any, kind: Any, low: float, high: float) -> Any:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     words = sys.argv[1:] if argv is None else map(str, argv)
     words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
+    words = [re.sub(r"^(?=-\.?\d)", " ", word) for word in words]  # argparse takes -1e3 for a flag
     given, unknown = build_parser().parse_known_args(words)
     settings = {setting.name: setting for setting in fields(Args)}
     if unknown:
@@ -1342,6 +1663,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     values = {}
     for name, text in vars(given).items():
         low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+        text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
         try:
             values[name] = convert(text, settings[name].type, low, high)
         except ValueError as error:

@@ -84,13 +84,13 @@ class Args:
         "none", "the scale on which the critic learns"
     )
 
-    num_envs: int = flag(8, "envs that play side by side", low=1, group="experience")
+    num_envs: int = flag(8, "envs that run side by side", low=1, group="experience")
     num_steps: int = flag(256, "steps of each env in one batch", low=1)
     gamma: float = flag(0.99, "the discount", high=1)
     gae_lambda: float = flag(0.95, "0 trusts the critic, 1 trusts the rewards", high=1)
     bootstrap_truncation: bool = flag(True, "False treats a time limit as a terminal state")
     norm_obs: bool = flag(True, "standardise observations, and clip them to 10")
-    norm_reward: bool = flag(True, "divide rewards by the deviation of the discounted return")
+    norm_reward: bool = flag(True, "divide rewards by the std of the discounted return")
     postprocessor: Literal["none", "variation_dim"] = flag("none", "reward smooth motion more")
     transient_steps: int = flag(50, "variation_dim: steps of each episode to leave out")
     variation_order: float = flag(1.0, "variation_dim: the power of the distances", low=0.1, high=8)
@@ -112,8 +112,8 @@ class Args:
     hidden_sizes: tuple[int, ...] = flag((64, 64), "the actor's layers", low=1, group="networks")
     critic_sizes: tuple[int, ...] = flag((64, 64), "the critic's layers", low=1, tuned=(128, 128))
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("tanh", "after each hidden layer")
-    init_log_std: float = flag(0.0, "log of the starting deviation", low=-20, high=20, tuned=-1.0)
-    action_std: tuple[float, ...] = flag((), "a schedule in place of a learned deviation", low=1e-9)
+    init_log_std: float = flag(0.0, "log of the starting std", low=-20, high=20, tuned=-1.0)
+    action_std: tuple[float, ...] = flag((), "a schedule in place of a learned std", low=1e-9)
     tanh_mean: bool = flag(False, "squash the mean action into the bounds")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
@@ -132,9 +132,9 @@ class Args:
 
     cuda: bool = flag(True, "update on the GPU, if there is one", group="machine")
     cuda_graphs: bool = flag(False, "record the update once as a CUDA graph, and replay it")
-    torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
+    torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
-    num_workers: int | None = flag(None, "processes that play envs; unset: one for each core")
+    num_workers: int | None = flag(None, "processes that step envs; unset: one for each core")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -165,74 +165,52 @@ def orthogonal_linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
 
 
 class Agent(nn.Module):
-    """A policy and its critic. Either network may be any module.
-
-    The actor gives the means of the continuous actions, then the logits of each discrete choice.
-    """
+    """A Gaussian policy and its critic. Training, evaluation and export follow any edit here."""
 
     def __init__(self, args: Args, env: "Env") -> None:
         super().__init__()
-        self.args, self.layout = args, ActionLayout(env.action_space)
-        self.actor = mlp(
-            [env.obs_size, *args.hidden_sizes, self.layout.size], args.activation, 0.01
-        )
+        self.args, self.layout = args, ActionLayout(env.action_space, args.tanh_mean)
+        outputs = self.layout.size  # one for each action
+        self.actor = mlp([env.obs_size, *args.hidden_sizes, outputs], args.activation, 0.01)
         self.critic = mlp([env.obs_size, *args.critic_sizes, 1], args.activation, 1.0)
         log_std = torch.full((self.layout.continuous,), args.init_log_std)
         self.log_std = nn.Parameter(log_std, requires_grad=not args.action_std)
         self.obs_moments = Moments(env.obs_size, clip=10 if args.norm_obs else math.inf)
         self.return_moments = Moments(1)
         self.value_scale = ValueScale(args.value_norm)
-        self.bounds = nn.Buffer(torch.tensor(self.layout.bounds), persistent=False)
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The mean, the log deviation and each choice's logits at normalised observations."""
-        mean, logits = self.actor(obs), []
-        if self.layout.choices:
-            mean, *logits = mean.split([self.layout.continuous, *self.layout.choices], -1)
-        if self.args.tanh_mean:
-            mean = stretch(mean.tanh(), *self.bounds)
+        """The mean and log standard deviation. Both may depend on the normalised observations."""
+        mean, logits = self.layout.split(self.actor(obs))  # only discrete actions have logits
         return mean, self.log_std, logits
 
+    def act(self, raw_obs: Tensor, noise: Tensor) -> Tensor:
+        """Actions, from standard normal noise [samples, actions]. Evaluation passes zeros."""
+        return self.layout.sample(*self.distribution(self.obs_moments(raw_obs)), noise)
+
     def judge(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [samples, heads] and the entropy. Hybrid actions have two heads."""
+        """The actions' log-probabilities, as a column, and the mean entropy."""
         mean, log_std, logits = self.distribution(obs)
-        continuous, *picks = action.split([self.layout.continuous, *self.layout.choices], -1)
-        heads = []
-        if self.layout.continuous:
-            heads.append((gaussian_log_prob(continuous, mean, log_std), gaussian_entropy(log_std)))
-        if self.layout.choices:
-            heads.append(categorical_log_prob_and_entropy(picks, logits))
-        log_probs, entropies = zip(*heads, strict=True)
-        return torch.stack(log_probs, -1), sum(entropies[1:], entropies[0]).mean()
+        if logits:
+            return self.layout.judge(action, mean, log_std, logits)
+        return gaussian_log_prob(action, mean, log_std)[:, None], gaussian_entropy(log_std).mean()
 
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)
 
 
 def squared_distance(x: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """The sum over actions of ((x - mean) / std)^2, in few operations: their count is the cost."""
-    return mse_loss(x, mean, reduction="none") @ (-2 * log_std).exp()
+    """The sum over actions of ((x - mean) / std)^2."""
+    return (mse_loss(x, mean, reduction="none") * (-2 * log_std).exp()).sum(-1)
 
 
 def gaussian_log_prob(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    constant = 0.5 * math.log(2 * math.pi) * len(log_std)
-    return -0.5 * squared_distance(action, mean, log_std) - (log_std.sum() + constant)
+    constant = 0.5 * math.log(2 * math.pi) * log_std.shape[-1]
+    return -0.5 * squared_distance(action, mean, log_std) - (log_std.sum(-1) + constant)
 
 
 def gaussian_entropy(log_std: Tensor) -> Tensor:
     return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
-
-
-def categorical_log_prob_and_entropy(
-    picks: list[Tensor], logits: list[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Summed over independent choices. Each pick [samples, options] is largest at the one taken."""
-    log_p = [each.log_softmax(-1) for each in logits]
-    taken = [
-        p.gather(-1, pick.argmax(-1, keepdim=True)) for p, pick in zip(log_p, picks, strict=True)
-    ]
-    every = torch.cat(log_p, -1)
-    return torch.cat(taken, -1).sum(-1), -(every.exp() * every).sum(-1)
 
 
 def ppo_objective(args: Args, ratio: Tensor, advantage: Tensor) -> Tensor:
@@ -261,15 +239,15 @@ class Batch(NamedTuple):
 
 
 def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of one minibatch, and figures to log under their TensorBoard tags."""
+    """The loss of one minibatch, and metrics to log under their TensorBoard tags."""
     log_prob, entropy = agent.judge(batch.obs, batch.action)
-    log_ratio = log_prob - batch.log_prob
+    log_ratio = (log_prob - batch.log_prob).T.squeeze(0)  # [samples]; hybrid actions: [2, samples]
     ratio = log_ratio.exp()
     advantage = batch.advantage
     if args.norm_adv:
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
-    policy_loss = -ppo_objective(args, ratio, advantage[:, None]).sum(-1).mean()
+    policy_loss = -ppo_objective(args, ratio, advantage).sum() / len(advantage)
     value = agent.value(batch.obs)
     critic_loss = value_loss(value, batch.value, batch.target, args.clip_value_loss)
     loss = policy_loss + args.c_1 * critic_loss
@@ -280,7 +258,7 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
         "losses/policy_loss": policy_loss,
         "losses/value_loss": critic_loss,
         "losses/entropy": entropy,
-        "losses/approx_kl": (change - log_ratio.detach()).sum(-1),
+        "losses/approx_kl": (change - log_ratio.detach()).sum() / len(advantage),
         "losses/clipfrac": change.abs() > args.clip_coef,
         "others/ratio_deviation": change.abs(),
     }
@@ -297,7 +275,234 @@ def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Te
     return torch.from_numpy(advantages.ravel()).to(value)
 
 
-# --- Options: plain PPO passes through these unchanged --------------------------------------------
+# --- Experience -----------------------------------------------------------------------------------
+
+
+class Rollout(NamedTuple):
+    """What the envs played, as arrays [steps, envs, ...]."""
+
+    noise: np.ndarray
+    obs: np.ndarray
+    actions: np.ndarray
+    next_obs: np.ndarray  # where an episode ends, its last observation
+    rewards: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray  # terminated, or cut by a time limit
+
+
+class Collector:
+    """Plays rollouts. The envs are shared out among workers, which each play theirs to the end."""
+
+    def __init__(self, args: Args, agent: Agent, envs: "EnvPool | None" = None) -> None:
+        self.args, self.agent, self.envs = args, agent, envs or EnvPool(args)
+        self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
+        self.shaper = VariationShaper(args, len(agent.obs_moments.mean))
+        self.figures: dict[str, float] = {}
+
+    def collect(self) -> tuple[Rollout, list["Episode"]]:
+        rollout, episodes = self.envs.play(self.agent)
+        if self.args.postprocessor == "variation_dim":
+            rewards, self.figures["charts/dimension"] = self.shaper.shape(rollout)
+            rollout = rollout._replace(rewards=rewards)
+        if self.args.norm_reward:
+            rollout = rollout._replace(rewards=self.scale_rewards(rollout))
+        return rollout, episodes
+
+    def scale_rewards(self, rollout: Rollout) -> np.ndarray:
+        """Divide by the running standard deviation of the discounted return."""
+        returns = np.empty_like(rollout.rewards)
+        for t in range(len(returns)):
+            returns[t] = self.args.gamma * self.returns + rollout.rewards[t]
+            self.returns = returns[t] * ~rollout.ended[t]
+        self.agent.return_moments.merge(returns)
+        return (rollout.rewards / self.agent.return_moments.std.item()).clip(-10, 10)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"envs": self.envs.save(), "returns": self.returns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.envs.restore(state["envs"])
+        self.returns = state["returns"].numpy()
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+# --- The update -----------------------------------------------------------------------------------
+
+
+class Learner:
+    """Improves the agent on one rollout at a time."""
+
+    def __init__(self, args: Args, agent: Agent, device: torch.device) -> None:
+        self.args, self.agent, self.device = args, agent, device
+        self.weights, self.optimizer = choose_optimizer(args, agent)  # Adam, unless flags say else
+        self.step = as_graph(args, device, self.gradient_step)
+
+    def normalise(self, obs: np.ndarray) -> Tensor:
+        return self.agent.obs_moments(as_rows(obs, self.device))
+
+    @torch.no_grad()
+    def prepare(self, rollout: Rollout) -> Batch:
+        """Ask the networks about the whole rollout at once."""
+        obs, action = self.normalise(rollout.obs), as_rows(rollout.actions, self.device)
+        agent, noise = self.agent, as_rows(rollout.noise, self.device)
+        check_same_policy(action, agent.layout.sample(*agent.distribution(obs), noise))
+        log_prob, _ = agent.judge(obs, action)
+        return Batch(obs, action, log_prob, **self.estimate(rollout, obs, is_new=True))
+
+    @torch.no_grad()
+    def estimate(self, rollout: Rollout, obs: Tensor, is_new: bool = False) -> dict[str, Tensor]:
+        """The critic's part of a batch. Without --value_norm, the scale changes nothing."""
+        agent, scale = self.agent, self.agent.value_scale
+        value = scale.unscale(agent.value(obs))
+        next_value = scale.unscale(agent.value(self.normalise(rollout.next_obs)))
+        advantage = gae(self.args, rollout, value, next_value)
+        returns = advantage + value
+        old_value = scale.move(value, returns, agent.critic) if is_new else scale.scale(value)
+        return {"value": old_value, "advantage": advantage, "target": scale.scale(returns)}
+
+    def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
+        loss, metrics = compute_loss(self.args, self.agent, Batch(*minibatch))
+        self.optimizer.zero_grad()
+        loss.backward()
+        norm = clip_gradient(self.weights, self.args.max_grad_norm)
+        self.optimizer.step()
+        return {tag: x.detach() for tag, x in metrics.items()} | {"losses/grad_norm": norm}
+
+    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
+        args = self.args
+        rate = schedule_rates(args, self.optimizer, progress)
+        batch = self.prepare(rollout)
+        history = []
+        for epoch in range(args.update_epochs):
+            if args.recompute_adv and epoch > 0:
+                batch = batch._replace(**self.estimate(rollout, batch.obs))
+            for minibatch in shuffle(batch, args.num_mini_batches):
+                history.append(self.step(*minibatch))
+            if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
+                break
+        value, advantage = self.agent.value_scale.unscale(batch.value), batch.advantage
+        seen = {"others/mean_advantage": advantage, "others/max_advantage": advantage}
+        seen |= {"others/mean_value": value, "others/max_value": value}
+        metrics = summarise(history) | summarise([seen])
+        metrics |= explained_variance(value, value + advantage)
+        return metrics | {"charts/learning_rate": rate, "others/epochs": epoch + 1}
+
+
+def shuffle(batch: Batch, count: int) -> Iterator[tuple[Tensor, ...]]:
+    """An epoch's minibatches. All are one size: the few rows left over sit this epoch out."""
+    size = len(batch.obs) // count
+    order = torch.randperm(len(batch.obs))[: count * size].to(batch.obs.device)
+    return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
+
+
+def explained_variance(value: Tensor, returns: Tensor) -> dict[str, float]:
+    share = 1 - (returns - value).var() / returns.var().clamp(min=1e-12)
+    return dict.fromkeys(["losses/explained_variance", "others/explained_variance"], share.item())
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train to the end of the budget, and return what result.json holds."""
+    with open_run(args, EnvPool) as run:
+        agent = Agent(args, run.env).to(run.device)
+        load_initial_weights(args, agent)
+        collector = Collector(args, agent, run.workers)
+        learner = Learner(args, agent, run.device)
+        parts = {"optimizer": learner.optimizer, "collector": collector, "shaper": collector.shaper}
+        run.start(Policy, agent=agent, **parts)
+
+        while run.has_room_for(args.batch_size):
+            progress = run.steps / args.total_time_steps
+            if args.action_std:
+                agent.log_std.fill_(math.log(interpolate(args.action_std, progress)))
+            rollout, episodes = collector.collect()
+            warm_up = run.steps == 0  # the first rollout only starts the normalisers
+            metrics = {} if warm_up else learner.update(rollout, progress)
+            if args.norm_obs:  # last, because the update must see what the actor saw
+                agent.obs_moments.merge(rollout.obs)
+            run.advance(args.batch_size, episodes, metrics | collector.figures, warm_up)
+        return run.finish()
+
+
+# --- Options: plain PPO passes through these unchanged. You may stop reading. ---------------------
+
+
+class ActionLayout(nn.Module):
+    """Discrete and hybrid actions, and --tanh_mean.
+
+    The actor gives the means of the continuous actions, then the logits of each discrete choice.
+    """
+
+    def __init__(self, space: gym.Space, tanh_mean: bool = False) -> None:
+        super().__init__()
+        parts = split_space(space)
+        boxes = [key for key in parts if is_continuous(parts[key])]
+        discrete = [key for key in parts if isinstance(parts[key], DISCRETE_SPACES)]
+        if max(len(boxes), len(discrete)) != 1 or len(boxes + discrete) != len(parts):
+            raise RunError(
+                f"--env_id has the action space {space}, and PPO needs a Box, a Discrete, "
+                "a MultiDiscrete, or a Tuple or Dict of one Box and one of the other two"
+            )
+        self.heads: list[dict[str, Any]] = []  # as in the policy file
+        self.bounds, self.choices = np.zeros((2, 0), np.float32), list[int]()
+        for key in boxes:
+            low, high = parts[key].low, parts[key].high
+            self.heads.append({"kind": "clip", "key": key, "low": low, "high": high})
+            self.bounds = np.array([low.ravel(), high.ravel()], np.float32)
+        for key in discrete:
+            self.choices, start = count_options(parts[key]), np.array(parts[key].start)
+            self.heads.append({"kind": "argmax", "key": key, "sizes": self.choices, "start": start})
+        self.tanh_mean, self.continuous = tanh_mean, self.bounds.shape[1]
+        self.size = self.continuous + sum(self.choices)
+        self.device_bounds = nn.Buffer(torch.tensor(self.bounds), persistent=False)
+
+    def split(self, outputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The mean, and each choice's logits."""
+        mean, logits = outputs, []
+        if self.choices:
+            mean, *logits = outputs.split([self.continuous, *self.choices], -1)
+        return stretch(mean.tanh(), *self.device_bounds) if self.tanh_mean else mean, logits
+
+    def sample(self, mean: Tensor, log_std: Tensor, logits: list[Tensor], noise: Tensor) -> Tensor:
+        """Logits get Gumbel noise, after which the largest is a sample from the softmax."""
+        gaussian, *gumbel = noise.split([self.continuous, *self.choices], -1)
+        picks = [each + own for each, own in zip(logits, gumbel, strict=True)]
+        return torch.cat([mean + log_std.exp() * gaussian, *picks], -1)
+
+    def judge(
+        self, action: Tensor, mean: Tensor, log_std: Tensor, logits: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """A hybrid action has two columns of log-probabilities, and so two clipped ratios."""
+        continuous, *picks = action.split([self.continuous, *self.choices], -1)
+        log_prob, entropy = categorical_log_prob_and_entropy(picks, logits)
+        columns = [gaussian_log_prob(continuous, mean, log_std)] if self.continuous else []
+        return torch.stack([*columns, log_prob], -1), (gaussian_entropy(log_std) + entropy).mean()
+
+
+DISCRETE_SPACES = gym.spaces.Discrete, gym.spaces.MultiDiscrete
+
+
+def split_space(space: gym.Space) -> dict[Any, Any]:
+    if isinstance(space, gym.spaces.Tuple):
+        return dict(enumerate(space))
+    return space.spaces if isinstance(space, gym.spaces.Dict) else {None: space}
+
+
+def count_options(space: Any) -> list[int]:
+    return np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
+
+
+def categorical_log_prob_and_entropy(
+    picks: list[Tensor], logits: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Summed over independent choices. Each pick [samples, options] is largest at the one taken."""
+    log_p = [each.log_softmax(-1) for each in logits]
+    taken = [
+        p.gather(-1, pick.argmax(-1, keepdim=True)) for p, pick in zip(log_p, picks, strict=True)
+    ]
+    every = torch.cat(log_p, -1)
+    return torch.cat(taken, -1).sum(-1), -(every.exp() * every).sum(-1)
 
 
 class ValueScale(nn.Module):
@@ -342,43 +547,11 @@ class ValueScale(nn.Module):
             weight.mul_(old_size / size)
             bias.copy_((old_size * bias + old_shift - shift) / size)
 
-
-class ActionLayout:
-    """Where the Box and the discrete part of an action space sit among the actor's outputs."""
-
-    def __init__(self, space: gym.Space) -> None:
-        parts = split_space(space)
-        boxes = [key for key in parts if is_continuous(parts[key])]
-        discrete = [key for key in parts if isinstance(parts[key], DISCRETE_SPACES)]
-        if max(len(boxes), len(discrete)) != 1 or len(boxes + discrete) != len(parts):
-            raise RunError(
-                f"--env_id has the action space {space}, and PPO needs a Box, a Discrete, "
-                "a MultiDiscrete, or a Tuple or Dict of one Box and one of the other two"
-            )
-        self.heads: list[dict[str, Any]] = []  # as in the policy file
-        self.bounds, self.choices = np.zeros((2, 0), np.float32), list[int]()
-        for key in boxes:
-            low, high = parts[key].low, parts[key].high
-            self.heads.append({"kind": "clip", "key": key, "low": low, "high": high})
-            self.bounds = np.array([low.ravel(), high.ravel()], np.float32)
-        for key in discrete:
-            self.choices, start = count_options(parts[key]), np.array(parts[key].start)
-            self.heads.append({"kind": "argmax", "key": key, "sizes": self.choices, "start": start})
-        self.continuous = self.bounds.shape[1]
-        self.size = self.continuous + sum(self.choices)
-
-
-DISCRETE_SPACES = gym.spaces.Discrete, gym.spaces.MultiDiscrete
-
-
-def split_space(space: gym.Space) -> dict[Any, Any]:
-    if isinstance(space, gym.spaces.Tuple):
-        return dict(enumerate(space))
-    return space.spaces if isinstance(space, gym.spaces.Dict) else {None: space}
-
-
-def count_options(space: Any) -> list[int]:
-    return np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
+    def move(self, values: Tensor, returns: Tensor, critic: nn.Sequential) -> Tensor:
+        """Follow a new rollout, and give the critic's outputs for `values` as they then are."""
+        before = self.scale(values)
+        self.follow(returns, critic)
+        return self.scale(values) if self.kind == "popart" else before
 
 
 class VariationShaper:
@@ -414,141 +587,6 @@ class VariationShaper:
         vars(self).update({name: tensor.numpy() for name, tensor in state.items()})
 
 
-# --- Collecting experience ------------------------------------------------------------------------
-
-
-class Policy:
-    """The agent's actor as it is now, on the CPU: what workers and evaluations play."""
-
-    def __init__(self, agent: Agent) -> None:
-        self.network = Network(agent.obs_moments, agent.actor)
-        self.log_std = to_numpy(agent.log_std)
-        self.args, self.layout = agent.args, agent.layout
-        self.noise_scale = np.ones(self.layout.size, np.float32)
-        self.noise_scale[: self.layout.continuous] = np.exp(self.log_std)
-
-    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        outputs = self.network(obs)
-        if self.args.tanh_mean:
-            mean = outputs[:, : self.layout.continuous]
-            mean[:] = stretch(np.tanh(mean), *self.layout.bounds)
-        if noise is None and self.args.stochastic_eval:
-            noise = self.draw_noise(len(obs))
-        return outputs if noise is None else outputs + self.noise_scale * noise
-
-    def draw_noise(self, *shape: int) -> np.ndarray:
-        """The largest logit, after Gumbel noise is added, is a sample from the softmax."""
-        gaussian = torch.randn(*shape, self.layout.continuous)
-        gumbel = -torch.empty(*shape, sum(self.layout.choices)).exponential_().log()
-        return torch.cat([gaussian, gumbel], -1).numpy()
-
-    def describe(self) -> dict[str, Any]:
-        """This policy's part of the policy file."""
-        box = {"kind": "squash" if self.args.tanh_mean else "clip", "log_std": self.log_std}
-        heads = [head | box if head["kind"] == "clip" else head for head in self.layout.heads]
-        return {"networks": [self.network.describe()], "heads": heads}
-
-
-def to_env_action(space: Any, action: np.ndarray) -> Any:
-    if hasattr(space, "low"):  # a Box
-        return clip_to(space, action[: space.low.size])
-    if isinstance(space, DISCRETE_SPACES):
-        ends = np.cumsum([0, *count_options(space)])
-        picks = [action[-ends[-1] :][start:end].argmax() for start, end in pairwise(ends)]
-        return space.start + np.array(picks, space.dtype).reshape(space.shape)
-    parts = {key: to_env_action(part, action) for key, part in split_space(space).items()}
-    return parts if isinstance(space, gym.spaces.Dict) else tuple(parts.values())
-
-
-class Rollout(NamedTuple):
-    """What the envs played, as arrays [steps, envs, ...]."""
-
-    noise: np.ndarray
-    obs: np.ndarray
-    actions: np.ndarray
-    next_obs: np.ndarray  # where an episode ends, its last observation
-    rewards: np.ndarray
-    terminated: np.ndarray
-    ended: np.ndarray  # terminated, or cut by a time limit
-
-
-class Player:
-    """Some of the envs. Each worker holds one, and plays a whole rollout between two messages."""
-
-    def __init__(self, args: Args, indices: Iterable[int]) -> None:
-        self.envs = [TrainingEnv(args, index) for index in indices]
-
-    def play(self, policy: Policy, noise: np.ndarray) -> tuple[Rollout, list["Episode"]]:
-        played, episodes = [], []
-        for step_noise in noise:
-            obs = np.array([env.obs for env in self.envs])
-            for env, action in zip(self.envs, policy(obs, step_noise), strict=True):
-                before = env.obs
-                after, reward, terminated, ended = env.step(action)
-                played.append((before, action, after, reward, terminated, ended))
-                if ended:
-                    episodes.append(env.next_episode())
-        columns = (np.array(column) for column in zip(*played, strict=True))
-        arrays = (column.reshape(*noise.shape[:2], *column.shape[1:]) for column in columns)
-        return Rollout(noise, *arrays), episodes
-
-    def save(self) -> list[dict[str, Any]]:
-        return [env.state_dict() for env in self.envs]
-
-    def restore(self, states: list[dict[str, Any]]) -> None:
-        for env in self.envs:
-            env.load_state_dict(states[env.index])
-
-
-class Collector:
-    """All the envs, shared out among the workers."""
-
-    def __init__(self, args: Args, agent: Agent) -> None:
-        self.args, self.agent = args, agent
-        self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
-        self.shaper = VariationShaper(args, len(agent.obs_moments.mean))
-        self.figures: dict[str, float] = {}
-        num_workers = count_workers(args.num_workers, args.num_envs)
-        self.shares = np.array_split(np.arange(args.num_envs), max(num_workers, 1))
-        players = [partial(Player, args, share.tolist()) for share in self.shares]
-        self.workers = Workers(players, in_process=num_workers == 0)
-
-    def collect(self) -> tuple[Rollout, list["Episode"]]:
-        # The noise is drawn here, so the result does not depend on who plays which env.
-        policy = Policy(self.agent)
-        noise = policy.draw_noise(self.args.num_steps, self.args.num_envs)
-        jobs = [(policy, noise[:, share]) for share in self.shares]
-        parts, episodes = zip(*self.workers.map("play", jobs), strict=True)
-        rollout = Rollout(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
-        if self.args.postprocessor == "variation_dim":
-            rewards, self.figures["charts/dimension"] = self.shaper.shape(rollout)
-            rollout = rollout._replace(rewards=rewards)
-        if self.args.norm_reward:
-            rollout = rollout._replace(rewards=self.scale_rewards(rollout))
-        return rollout, sorted(episode for share in episodes for episode in share)
-
-    def scale_rewards(self, rollout: Rollout) -> np.ndarray:
-        returns = np.empty_like(rollout.rewards)
-        for t in range(len(returns)):
-            returns[t] = self.args.gamma * self.returns + rollout.rewards[t]
-            self.returns = returns[t] * ~rollout.ended[t]
-        self.agent.return_moments.merge(returns)
-        return (rollout.rewards / self.agent.return_moments.std.item()).clip(-10, 10)
-
-    def state_dict(self) -> dict[str, Any]:
-        shares = self.workers.map("save", [()] * len(self.shares))
-        return {"envs": [state for share in shares for state in share], "returns": self.returns}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        list(self.workers.map("restore", [(state["envs"],)] * len(self.shares)))
-        self.returns = state["returns"].numpy()
-
-    def close(self) -> None:
-        self.workers.close()
-
-
-# --- The update -----------------------------------------------------------------------------------
-
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": partial(torch.optim.Adam, fused=True),
     "adamw": partial(torch.optim.AdamW, fused=True),
@@ -556,124 +594,65 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 }
 
 
-class Learner:
-    """Improves the agent on one rollout at a time."""
-
-    def __init__(self, args: Args, agent: Agent, device: torch.device) -> None:
-        self.args, self.agent, self.device = args, agent, device
-        graphs = args.cuda_graphs and device.type == "cuda"
-        own_rate = [] if args.value_lr is None else list(agent.critic.parameters())
-        others = [parameter for parameter in agent.parameters() if parameter not in set(own_rate)]
-        self.weights = [flatten_parameters(group) for group in (others, own_rate) if group]
-        groups = [{"params": weights, "lr": rate_tensor(device)} for weights in self.weights]
-        make = OPTIMIZERS[args.optimizer]
-        self.optimizer = make(groups, eps=1e-5, weight_decay=args.weight_decay, capturable=graphs)
-        self.step = CudaGraph(self.gradient_step) if graphs else self.gradient_step
-
-    @torch.no_grad()
-    def prepare(self, rollout: Rollout, earlier: Batch | None = None) -> Batch:
-        """Ask the networks about the whole rollout at once. After `earlier`, only the critic."""
-        agent, tensor = self.agent, partial(torch.as_tensor, device=self.device)
-        noise, obs, action, next_obs = (tensor(array).flatten(0, 1) for array in rollout[:4])
-        obs, next_obs = agent.obs_moments(obs), agent.obs_moments(next_obs)
-        scale, value = agent.value_scale, agent.value(obs)
-        unscaled = scale.unscale(value)
-        advantage = gae(self.args, rollout, unscaled, scale.unscale(agent.value(next_obs)))
-        returns = advantage + unscaled
-        if earlier is not None:
-            return earlier._replace(value=value, advantage=advantage, target=scale.scale(returns))
-
-        mean, log_std, logits = agent.distribution(obs)
-        noise_scale = nn.functional.pad(log_std, (0, sum(agent.layout.choices))).exp()
-        check_same_policy(action, torch.cat([mean, *logits], -1) + noise_scale * noise)
-        log_prob, _ = agent.judge(obs, action)
-        scale.follow(returns, agent.critic)
-        value = scale.scale(unscaled) if scale.kind == "popart" else value  # its last layer moved
-        return Batch(obs, action, log_prob, value, advantage, scale.scale(returns))
-
-    def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
-        loss, figures = compute_loss(self.args, self.agent, Batch(*minibatch))
-        self.optimizer.zero_grad(set_to_none=False)
-        loss.backward()
-        norm = clip_gradient(self.weights, self.args.max_grad_norm)
-        self.optimizer.step()
-        return {tag: x.detach() for tag, x in figures.items()} | {"losses/grad_norm": norm}
-
-    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
-        args = self.args
-        factor = interpolate(args.lr_schedule or ((1, 0) if args.anneal_lr else (1,)), progress)
-        rates = args.learning_rate, args.value_lr or 0
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"].fill_(rate * factor)
-        batch = self.prepare(rollout)
-        history = []
-        for epoch in range(args.update_epochs):
-            if args.recompute_adv and epoch > 0:
-                batch = self.prepare(rollout, batch)
-            for minibatch in shuffle(batch, args.num_mini_batches):
-                history.append(self.step(*minibatch))
-            # A CUDA graph holds one gradient step, so the host is free to stop between two.
-            latest = history[-1]
-            if args.target_kl is not None and latest["losses/approx_kl"].mean() > args.target_kl:
-                break
-        value = self.agent.value_scale.unscale(batch.value)
-        explained = 1 - batch.advantage.var() / (batch.advantage + value).var().clamp(min=1e-12)
-        return summarise(history) | {
-            "charts/learning_rate": args.learning_rate * factor,
-            "others/explained_variance": explained.item(),
-            "others/epochs": epoch + 1,
-            "others/mean_advantage": batch.advantage.mean().item(),
-            "others/max_advantage": batch.advantage.max().item(),
-            "others/mean_value": value.mean().item(),
-            "others/max_value": value.max().item(),
-        }
+def choose_optimizer(args: Args, agent: Agent) -> tuple[list[Tensor], torch.optim.Optimizer]:
+    """--optimizer, --weight_decay and --value_lr, for which the critic is a second vector."""
+    own_rate = [] if args.value_lr is None else list(agent.critic.parameters())
+    groups = parameters_but(agent, own_rate), own_rate
+    weights = [flatten_parameters(group) for group in groups if group]
+    kind = OPTIMIZERS[args.optimizer]
+    return weights, flat_optimizer(args, weights, kind, eps=1e-5, weight_decay=args.weight_decay)
 
 
-def shuffle(batch: Batch, count: int) -> Iterator[tuple[Tensor, ...]]:
-    """An epoch's minibatches. All are one size: the few rows left over sit this epoch out."""
-    size = len(batch.obs) // count
-    order = torch.randperm(len(batch.obs))[: count * size].to(batch.obs.device)
-    return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
+def schedule_rates(args: Args, optimizer: torch.optim.Optimizer, progress: float) -> float:
+    """--anneal_lr and --lr_schedule. It returns the actor's rate."""
+    factor = interpolate(args.lr_schedule or ((1, 0) if args.anneal_lr else (1,)), progress)
+    rates = args.learning_rate, args.value_lr or 0
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        group["lr"].fill_(rate * factor)
+    return args.learning_rate * factor
 
 
-def check_same_policy(played: Tensor, expected: Tensor) -> None:
-    if (played - expected).abs().max() > 1e-3 * (1 + played.abs().max()):
-        raise RunError(
-            "the policy that played is not the one that learns: keep Policy.__call__ in step with "
-            "Agent.distribution, and leave dropout and batch statistics out of the actor"
-        )
+# --- Plumbing: nothing about the method. You may stop reading. ------------------------------------
+#
+# The parts above use these names:
+#   Env                   a Gymnasium env with flat observations: obs_size, action_space
+#   Moments               a running mean and standard deviation. Calling it normalises
+#   ACTIVATIONS           the layer for each --activation
+#   Policy                plays Agent.act on the CPU, in NumPy for as long as that gives the same
+#   EnvPool, Episode      the envs in their workers, and the record of an episode that ended
+#   as_rows, to_numpy     from a rollout's array to a tensor of samples, and from a tensor back
+#   check_same_policy     stops a run that plays one policy and learns another
+#   flatten_parameters    makes many parameters one vector, which is stepped in one call
+#   flat_optimizer        an optimiser of such vectors, whose rates are tensors
+#   clip_gradient         shortens their joint gradient
+#   as_graph              replays a step as a CUDA graph, with --cuda_graphs
+#   summarise             reduces the metrics of many steps to numbers
+#   load_initial_weights  --init_from
+#   interpolate           a schedule's value at some share of the run
+#   open_run              checks the settings and the env, and gives the Run: its folder, curves,
+#                         evaluations and checkpoints. These hold all that run.start is given
+
+FORMAT = 1  # of config.json and of every .pt file
+LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
 
 
-# --- Training -------------------------------------------------------------------------------------
+class RunError(Exception):
+    """A mistake or a failure that one line explains."""
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Train to the end of the budget, and return what result.json holds."""
-    device = set_up_torch(args)
-    with closing(Env(args)) as env:
-        check_settings(args, env)
-        agent = Agent(args, env).to(device)
-    load_initial_weights(args, agent)
+def say(message: str) -> None:
+    tqdm.write(message)
+    sys.stdout.flush()
 
-    with Run(args, device) as run:
-        if run.result:
-            return run.result
-        collector = run.enter_context(closing(Collector(args, agent)))
-        learner = Learner(args, agent, device)
-        parts = {"optimizer": learner.optimizer, "collector": collector, "shaper": collector.shaper}
-        run.start(Policy, agent=agent, **parts)
 
-        while run.has_room_for(args.batch_size):
-            progress = run.steps / args.total_time_steps
-            if args.action_std:
-                agent.log_std.fill_(math.log(interpolate(args.action_std, progress)))
-            rollout, episodes = collector.collect()
-            warm_up = run.steps == 0  # the first rollout only starts the normalisers
-            figures = {} if warm_up else learner.update(rollout, progress)
-            if args.norm_obs:  # last, because the update must see what the actor saw
-                agent.obs_moments.merge(rollout.obs)
-            run.advance(args.batch_size, episodes, figures | collector.figures, warm_up)
-        return run.finish()
+# Settings that cannot work
 
 
 def check_settings(args: Args, env: "Env") -> None:
@@ -685,7 +664,7 @@ def check_settings(args: Args, env: "Env") -> None:
     if args.tanh_mean and not np.isfinite(layout.bounds).all():
         raise RunError(f"--tanh_mean needs finite bounds, and the actions are {env.action_space}")
     if args.action_std and args.init_log_std != Args(tuned=args.tuned).init_log_std:
-        raise RunError("--action_std replaces the learned deviation: leave out --init_log_std")
+        raise RunError("--action_std replaces the learned std: leave out --init_log_std")
     check_lr_schedule(args.lr_schedule)
     check_sizes(args, env)
 
@@ -708,30 +687,34 @@ def check_sizes(args: Args, env: "Env") -> None:
         )
 
 
-# --- Plumbing: the same in every script, and nothing about the method. You may stop reading. ------
-
-FORMAT = 1  # of config.json and of every .pt file
-LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
-NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
-}
+def check_lr_schedule(schedule: Sequence[float]) -> None:
+    if schedule and max(schedule) <= 0.01:
+        raise RunError("--lr_schedule holds factors on the learning rate, such as 1 0.1, not rates")
 
 
-class RunError(Exception):
-    """A mistake or a failure that one line explains."""
+def count_weights(env: "Env", sizes: Sequence[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
 
 
-def say(message: str) -> None:
-    tqdm.write(message)
-    sys.stdout.flush()
+def check_memory(needed: int, flags: str) -> None:
+    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > memory:
+        raise RunError(
+            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
+            f"{memory / 1e9:,.1f} GB: lower {flags}"
+        )
+
+
+# Tensors and updates
 
 
 class Moments(nn.Module):
-    """A running mean and deviation. Calling it standardises and clips."""
+    """A running mean and standard deviation. Calling it standardises and clips."""
 
     count: Tensor
     mean: Tensor
@@ -739,7 +722,7 @@ class Moments(nn.Module):
 
     def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
         super().__init__()
-        self.clip, self.floor = clip, floor
+        self.clip, self.floor, self.merges = clip, floor, 0
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
@@ -760,96 +743,24 @@ class Moments(nn.Module):
 
     def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
         self.count += count
+        self.merges += 1
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift
         self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
-
-
-class Network:
-    """A normaliser and a module, copied to NumPy, where a few rows cost far less than in torch."""
-
-    def __init__(self, moments: Moments, module: nn.Module) -> None:
-        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
-        self.clip = float(moments.clip)
-        self.layers = describe_layers(module)
-        known = all(layer["kind"] != "unknown" for layer in self.layers)
-        self.module = None if known else copy.deepcopy(module).cpu()
-        self.shares_weights = known and moments.mean.is_cpu  # then it follows the module's steps
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:
-        # Rows go through one by one: a product of many rounds differently for each row count.
-        x = (obs[:, None] - self.mean) / self.std
-        if self.clip < math.inf:
-            x = np.minimum(np.maximum(x, -self.clip), self.clip)
-        if self.module is not None:
-            with torch.no_grad():
-                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
-        for layer in self.layers:
-            if layer["kind"] == "linear":
-                x = x @ layer["weight"].T + layer["bias"]
-            else:
-                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
-        return x[:, 0]
-
-    def describe(self) -> dict[str, Any] | None:
-        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
-        return description if self.module is None else None
-
-
-def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
-    """Only exact types are known: a subclass or a hook may compute anything."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return [{"kind": "unknown"}]
-    if type(module) is nn.Sequential:
-        return [layer for child in module for layer in describe_layers(child)]
-    if type(module) is nn.Linear and module.bias is not None:
-        return [
-            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
-        ]
-    for name, activation in ACTIVATIONS.items():
-        if type(module) is activation and getattr(module, "alpha", 1) == 1:
-            return [{"kind": name}]
-    return [{"kind": "unknown"}]
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
-    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
-    flat.grad = torch.zeros_like(flat)
-    sizes = [parameter.numel() for parameter in parameters]
-    for parameter, data, grad in zip(
-        parameters, flat.split(sizes), flat.grad.split(sizes), strict=True
-    ):
-        parameter.data, parameter.grad = data.view_as(parameter), grad.view_as(parameter)
-    return flat
-
-
-def rate_tensor(device: torch.device) -> Tensor:
-    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
-    return torch.zeros((), device=device)
-
-
-def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
-    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
-    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
-    for vector in vectors:
-        vector.grad /= (norm / longest).clamp(min=1)
-    return norm
+def as_rows(array: np.ndarray, device: torch.device) -> Tensor:
+    """From [steps, envs, ...] to [samples, ...]."""
+    return torch.as_tensor(array, device=device).flatten(0, 1)
 
 
 def interpolate(schedule: Sequence[float], progress: float) -> float:
     """A schedule's values are spread evenly over the run, and joined by straight lines."""
     return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
-
-
-def check_lr_schedule(schedule: Sequence[float]) -> None:
-    if schedule and max(schedule) <= 0.01:
-        raise RunError("--lr_schedule holds factors on the learning rate, such as 1 0.1, not rates")
 
 
 def stretch(unit: Any, low: Any, high: Any) -> Any:
@@ -859,12 +770,70 @@ def stretch(unit: Any, low: Any, high: Any) -> Any:
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary = {}
+    summary: list[Tensor] = []
     for tag in history[0]:
-        values = torch.stack([figures[tag] for figures in history]).float()
+        values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary[tag] = reduce().item()
-    return summary
+        summary.append(reduce().to(summary[0].device) if summary else reduce())
+    return dict(zip(history[0], torch.stack(summary).tolist(), strict=True))  # one wait for a GPU
+
+
+def parameters_but(module: nn.Module, others: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    taken = set(others)
+    return [parameter for parameter in module.parameters() if parameter not in taken]
+
+
+def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    flat: Any = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    flat.grad = torch.zeros_like(flat)
+    sizes = [parameter.numel() for parameter in parameters]
+    pieces = zip(parameters, flat.split(sizes), flat.grad.split(sizes), strict=True)
+    flat.views = [(each, data.view_as(each), grad.view_as(each)) for each, data, grad in pieces]
+    for parameter, data, grad in flat.views:
+        parameter.data, parameter.grad = data, grad
+    return flat
+
+
+def gather(vectors: Iterable[Tensor]) -> None:
+    """Bring back into flat vectors what an edit has cut from them, as Module.zero_grad does."""
+    for parameter, data, grad in (view for each in vectors for view in getattr(each, "views", [])):
+        if parameter.grad is not grad:
+            parameter.grad = grad.zero_() if parameter.grad is None else grad.copy_(parameter.grad)
+        if parameter.data_ptr() != data.data_ptr():
+            parameter.data = data.copy_(parameter.data)
+
+
+def flat_optimizer(
+    args: Args, vectors: Sequence[Tensor], kind: Any = None, **options: Any
+) -> torch.optim.Optimizer:
+    """Adam, or another kind, with a group for each flat vector."""
+
+    def zero_grad(set_to_none: bool = True) -> None:  # None would cut the views
+        gather(vectors)
+        kept_zero_grad(set_to_none=False)
+
+    kind = kind or partial(torch.optim.Adam, fused=True)
+    groups = [{"params": vector, "lr": rate_tensor(vector.device)} for vector in vectors]
+    optimizer = kind(groups, capturable=args.cuda_graphs and vectors[0].is_cuda, **options)
+    optimizer.register_step_pre_hook(lambda *_: gather(vectors))
+    kept_zero_grad, optimizer.zero_grad = optimizer.zero_grad, zero_grad
+    return optimizer
+
+
+def rate_tensor(device: torch.device) -> Tensor:
+    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
+    return torch.zeros((), device=device)
+
+
+def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
+    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
+    gather(vectors)
+    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
+    for vector in vectors:
+        vector.grad /= (norm / longest).clamp(min=1)
+    return norm
 
 
 class CudaGraph:
@@ -890,6 +859,224 @@ class CudaGraph:
             recorded.copy_(tensor)
         self.graph.replay()
         return {tag: tensor.clone() for tag, tensor in self.outputs.items()}
+
+
+def as_graph(args: Args, device: torch.device, step: Callable[..., Any]) -> Callable[..., Any]:
+    """With --cuda_graphs, a graph of `step` for each value of the plain arguments that it starts
+    with. The others are tensors."""
+    graphs: dict[Any, CudaGraph] = {}
+
+    def replay(*inputs: Any) -> dict[str, Tensor]:
+        plain = tuple(each for each in inputs if not isinstance(each, Tensor))
+        if plain not in graphs:
+            graphs[plain] = CudaGraph(partial(step, *plain))
+        return graphs[plain](*inputs[len(plain) :])
+
+    return replay if args.cuda_graphs and device.type == "cuda" else step
+
+
+# Playing: Agent.act, and its twin in NumPy
+
+
+class Network:
+    """A normaliser and a module in NumPy, where a few rows cost far less than in torch."""
+
+    def __init__(self, moments: Moments, module: nn.Module) -> None:
+        self.read(moments)
+        self.layers = describe_layers(module)  # on the CPU, these share the module's memory
+        self.module: nn.Module | None = None
+        with suppress(Exception), torch.no_grad():
+            obs = self.mean + self.std * np.cos(np.arange(len(self.mean), dtype=np.float32))[None]
+            outputs, rows = self(obs), torch.as_tensor(obs, device=moments.mean.device)
+            if self.agrees(obs, outputs, to_numpy(module(moments(rows)))):
+                return
+        self.module = module if moments.mean.is_cpu else copy.deepcopy(module).cpu()
+
+    def read(self, moments: Moments) -> None:
+        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
+        self.clip, self.merges = float(moments.clip), moments.merges
+
+    def normalise(self, obs: np.ndarray) -> np.ndarray:
+        x = (obs - self.mean) / self.std
+        return np.minimum(np.maximum(x, -self.clip), self.clip) if self.clip < math.inf else x
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        # Rows go through one by one: a product of many rounds differently for each row count.
+        x = self.normalise(obs[:, None])
+        if self.module is not None:
+            with torch.no_grad():
+                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
+        for layer in self.layers:
+            if layer["kind"] == "linear":
+                x = x @ layer["weight"].T + layer["bias"]
+            else:
+                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
+        return x[:, 0]
+
+    def agrees(self, obs: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> bool:
+        """To within rounding, which grows with the inputs."""
+        slack = 1e-3 + 1e-5 * np.abs(self.normalise(obs)).max()
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, slack, equal_nan=True)
+
+    def describe(self) -> dict[str, Any] | None:
+        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
+        return description if self.module is None else None
+
+
+def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
+    """Only exact types are known: a subclass may compute anything."""
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in describe_layers(child)]
+    if type(module) is nn.Linear and module.bias is not None:
+        return [
+            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
+        ]
+    for name, activation in ACTIVATIONS.items():
+        if type(module) is activation and getattr(module, "alpha", 1) == 1:
+            return [{"kind": name}]
+    return [{"kind": "unknown"}]
+
+
+class CheckedPolicy:
+    """The agent as it is now, on the CPU: what training and evaluations play.
+
+    Agent.act defines it. A twin in NumPy plays in its place for as long as the two agree, and only
+    a twin can be described in a policy file. Policy, below, is the twin: it never needs an edit.
+    """
+
+    network: Network
+
+    def __init__(self, agent: Agent) -> None:
+        on_cpu = all(parameter.is_cpu for parameter in agent.parameters())
+        self.agent: Any = agent if on_cpu else copy.deepcopy(agent).cpu()
+        self.notes, self.calls = vars(agent), 0  # where all of an agent's policies keep the verdict
+        if "has_twin" not in self.notes:
+            self.notes["has_twin"] = True
+            if not self.agrees_on_random_weights():
+                self.drop_twin()
+        self.has_twin = self.notes["has_twin"]
+        if self.has_twin:
+            self.build_twin(self.agent)
+
+    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        if self.has_twin:
+            actions, self.calls = self.twin(obs, noise), self.calls + 1
+            if self.calls % 100 != 1 or self.agent is None or self.confirm(obs, noise, actions):
+                return actions
+        noises = [None] * len(obs) if noise is None else noise[:, None]
+        rows = zip(obs[:, None], noises, strict=True)
+        return np.concatenate([self.through_torch(self.agent, *row) for row in rows])
+
+    def through_torch(self, agent: Agent, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        training = [module for module in agent.modules() if module.training]
+        try:
+            for module in training:
+                vars(module)["training"] = False
+            with torch.no_grad():
+                return to_numpy(self.act(agent, torch.tensor(obs), noise))
+        finally:
+            for module in training:
+                vars(module)["training"] = True
+
+    def confirm(self, obs: np.ndarray, noise: np.ndarray | None, actions: np.ndarray) -> bool:
+        """Whether the twin's actions were the agent's. If not, it plays no more."""
+        if not self.network.agrees(obs, actions, self.through_torch(self.agent, obs, noise)):
+            self.drop_twin()
+        return self.has_twin
+
+    def agrees_on_random_weights(self) -> bool:
+        """A new agent's outputs are near zero, where most edits make no difference."""
+        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            agent = copy.deepcopy(self.agent)
+            for bias in [0.3, 3.0, 10.0] * 2:
+                for each in agent.parameters():
+                    each.normal_(0, each.shape[-1] ** -0.5 if each.ndim > 1 else bias)
+                for moments in (each for each in agent.modules() if isinstance(each, Moments)):
+                    moments.mean.normal_()
+                    moments.var.uniform_(0.5, 2)
+                self.build_twin(agent)
+                obs = torch.randn(16, len(self.network.mean)) * torch.logspace(-1, 1, 16)[:, None]
+                rows, noise = obs.numpy(), self.draw_noise(16)
+                pair = self.twin(rows, noise), self.through_torch(agent, rows, noise)
+                description = self.describe_twin()
+                has_gaps = None in [*description["networks"], *description.values()]
+                if has_gaps or not self.network.agrees(rows, *pair):
+                    return False
+            return True
+        return False
+
+    def drop_twin(self) -> None:
+        if self.notes["has_twin"]:
+            say(
+                "Agent.act is not what its NumPy twin computes, so it plays through torch, which "
+                "is slower. Its policy files hold the weights: use rl-play --use_script."
+            )
+        self.has_twin = self.notes["has_twin"] = False
+
+    def describe(self) -> dict[str, Any]:
+        """This policy's part of the policy file."""
+        return self.describe_twin() if self.has_twin else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker gets: the twin, or else the agent."""
+        agent = None if self.has_twin else copy.deepcopy(self.agent)
+        return vars(self) | {"agent": agent, "notes": {}}
+
+    def act(self, agent: Any, obs: Tensor, noise: np.ndarray | None) -> Tensor:
+        zeros = torch.zeros(len(obs), self.noise_size)
+        return agent.act(obs, zeros if noise is None else torch.tensor(noise))
+
+    def draw_noise(self, *shape: int) -> np.ndarray:
+        return torch.randn(*shape, self.noise_size).numpy()
+
+    noise_size: int
+    build_twin: Callable[..., None]
+    twin: Callable[..., np.ndarray]
+    describe_twin: Callable[..., dict[str, Any]]
+
+
+class Policy(CheckedPolicy):
+    def __init__(self, agent: Agent) -> None:
+        self.args, self.noise_size = agent.args, agent.layout.size
+        self.bounds, self.heads = agent.layout.bounds, agent.layout.heads
+        self.continuous = agent.layout.continuous
+        super().__init__(agent)
+
+    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        samples = noise is None and self.args.stochastic_eval
+        return super().__call__(obs, self.draw_noise(len(obs)) if samples else noise)
+
+    def draw_noise(self, *shape: int) -> np.ndarray:
+        gaussian = torch.randn(*shape, self.continuous)
+        gumbel = -torch.empty(*shape, self.noise_size - self.continuous).exponential_().log()
+        return torch.cat([gaussian, gumbel], -1).numpy()
+
+    def build_twin(self, agent: Agent) -> None:
+        self.network = Network(agent.obs_moments, agent.actor)
+        self.log_std = to_numpy(agent.log_std)
+        self.noise_scale = np.ones(self.noise_size, np.float32)
+        self.noise_scale[: self.continuous] = np.exp(self.log_std)
+
+    def twin(self, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        outputs = self.network(obs)
+        if self.args.tanh_mean:
+            mean = outputs[:, : self.continuous]
+            mean[:] = stretch(np.tanh(mean), *self.bounds)
+        return outputs if noise is None else outputs + self.noise_scale * noise
+
+    def describe_twin(self) -> dict[str, Any]:
+        box = {"kind": "squash" if self.args.tanh_mean else "clip", "log_std": self.log_std}
+        heads = [head | box if head["kind"] == "clip" else head for head in self.heads]
+        return {"networks": [self.network.describe()], "heads": heads}
+
+
+def check_same_policy(played: Tensor, expected: Tensor) -> None:
+    if (played - expected).abs().max() > 1e-3 * (1 + played.abs().max()):
+        raise RunError(
+            "the policy that played is not the one that learns: make an edit in Agent.distribution "
+            "and not in Agent.act alone, and leave dropout and batch statistics out of the actor"
+        )
 
 
 # Envs
@@ -918,6 +1105,17 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
 
 
+def to_env_action(space: Any, action: np.ndarray) -> Any:
+    if hasattr(space, "low"):  # a Box
+        return clip_to(space, action[: space.low.size])
+    if isinstance(space, DISCRETE_SPACES):
+        ends = np.cumsum([0, *count_options(space)])
+        picks = [action[-ends[-1] :][start:end].argmax() for start, end in pairwise(ends)]
+        return space.start + np.array(picks, space.dtype).reshape(space.shape)
+    parts = {key: to_env_action(part, action) for key, part in split_space(space).items()}
+    return parts if isinstance(space, gym.spaces.Dict) else tuple(parts.values())
+
+
 def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
     """Half the cost of np.clip, which counts at every step."""
     return np.minimum(
@@ -940,6 +1138,14 @@ class Env:
         if not self.obs_space.is_np_flattenable:
             raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
+
+    @property
+    def wrappers(self) -> list[str]:
+        names, env = [], self.env
+        while isinstance(env, gym.Wrapper):
+            names.append(type(env).__name__)
+            env = env.env
+        return names
 
     def reset(self, seed: int) -> None:
         self.length, self.score = 0, 0.0
@@ -1008,16 +1214,45 @@ class TrainingEnv(Env):
         """Replay the saved episode, and tell whether it goes on."""
         self.episodes, self.past_steps = state["episodes"], state["past_steps"]
         self.restart()
-        for action in state["actions"].numpy():
-            if self.step(action)[-1]:
+        for action in np.asarray(state["actions"]):
+            *_, ended = self.step(action)
+            if ended:
                 break
-        if self.length == state["length"] and np.array_equal(self.obs, state["obs"].numpy()):
+        if self.length == state["length"] and np.array_equal(self.obs, state["obs"]):
             return True
         cause = "is too long to replay" if state["length"] > LONGEST_EPISODE else "does not repeat"
         say(f"The episode of env {self.index} {cause}, so a new one starts: resuming is not exact.")
         self.length = state["length"]
         self.next_episode()
         return False
+
+
+class EnvList(list[TrainingEnv]):
+    """Envs that are stepped together."""
+
+    def __init__(self, args: Args, indices: Iterable[int]) -> None:
+        super().__init__(TrainingEnv(args, index) for index in indices)
+
+    def observe(self) -> np.ndarray:
+        return np.array([env.obs for env in self])
+
+    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
+        """The four columns of Env.step, and the episodes that ended. New ones have then begun."""
+        outcomes = [env.step(action) for env, action in zip(self, actions, strict=True)]
+        next_obs, rewards, terminated, ended = zip(*outcomes, strict=True)
+        episodes = [env.next_episode() for env, end in zip(self, ended, strict=True) if end]
+        return next_obs, rewards, terminated, ended, episodes
+
+    def save(self) -> list[dict[str, Any]]:
+        return [env.state_dict() for env in self]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        for env in self:
+            env.load_state_dict(states[env.index])
+
+    def close(self) -> None:
+        for env in self:
+            env.close()
 
 
 def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[list[float], ...]:
@@ -1035,14 +1270,86 @@ def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[li
     return scores, successes
 
 
-# Worker processes
+# Workers
+
+
+class Player:
+    """Some of the envs. Each worker holds one, and plays a whole rollout between two messages."""
+
+    def __init__(self, args: Args, indices: Iterable[int]) -> None:
+        self.envs = EnvList(args, indices)
+        self.save, self.restore, self.close = self.envs.save, self.envs.restore, self.envs.close
+
+    def play(self, policy: Policy, noise: np.ndarray) -> tuple[Rollout, list[Episode]]:
+        played, episodes = [], []
+        for step_noise in noise:
+            obs = self.envs.observe()
+            actions = policy(obs, step_noise)
+            *outcomes, ended_episodes = self.envs.step(actions)
+            played.append((obs, actions, *outcomes))
+            episodes += ended_episodes
+        return Rollout(noise, *map(np.array, zip(*played, strict=True))), episodes
+
+
+class EnvPool:
+    """All the envs, shared out among the workers."""
+
+    def __init__(self, args: Args) -> None:
+        count = count_workers(args.num_workers, args.num_envs)
+        edges = np.linspace(0, args.num_envs, max(count, 1) + 1, dtype=int).tolist()
+        self.args, self.shares = args, [range(*edge) for edge in pairwise(edges)]
+        self.workers = Workers([partial(Player, args, share) for share in self.shares], count == 0)
+
+    def play(self, agent: Agent) -> tuple[Rollout, list[Episode]]:
+        # The noise is drawn here, so the result does not depend on who plays which env.
+        policy, before = Policy(agent), self.save()
+        had_twin, noise = (
+            policy.has_twin,
+            policy.draw_noise(self.args.num_steps, self.args.num_envs),
+        )
+        rollout, episodes = self.share_out(policy, noise)
+        rows = (x.reshape(-1, x.shape[-1]) for x in (rollout.obs, noise, rollout.actions))
+        if had_twin and not policy.confirm(*rows):  # play it again, as the agent would have
+            self.restore(before)
+            return self.share_out(policy, noise)
+        return rollout, episodes
+
+    def share_out(self, policy: Policy, noise: np.ndarray) -> tuple[Rollout, list[Episode]]:
+        jobs = [(policy, noise[:, share]) for share in self.shares]
+        parts, episodes = zip(*self.workers.map("play", jobs), strict=True)
+        rollout = Rollout(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
+        return rollout, sorted(episode for share in episodes for episode in share)
+
+    def save(self) -> list[dict[str, Any]]:
+        shares = self.workers.map("save", [()] * len(self.shares))
+        return [state for share in shares for state in share]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        list(self.workers.map("restore", [(states,)] * len(self.shares)))
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+class Host:
+    """Builds an object when it is first needed, and calls its methods."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self.build, self.guest = build, None
+
+    def call(self, method: str, job: tuple[Any, ...]) -> Any:
+        if method == "rebuild":
+            self.build, self.guest = job[0], None
+            return None
+        self.guest = self.guest or self.build()
+        return getattr(self.guest, method)(*job)
 
 
 class Workers:
     """Processes that each build one object and call its methods on request."""
 
     def __init__(self, builders: Sequence[Callable[[], Any]], in_process: bool) -> None:
-        self.local = builders[0]() if in_process else None
+        self.local = Host(builders[0]) if in_process else None
         self.processes: dict[Any, multiprocessing.Process] = {}
         for build in [] if in_process else builders:
             ours, theirs = multiprocessing.Pipe()
@@ -1052,8 +1359,8 @@ class Workers:
 
     def map(self, method: str, jobs: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
         """Results in order. Worker i starts with job i, and takes the next one when it is free."""
-        if not self.processes:
-            yield from (getattr(self.local, method)(*job) for job in jobs)
+        if self.local:
+            yield from (self.local.call(method, job) for job in jobs)
             return
         free, waiting = list(self.processes), list(enumerate(jobs))
         busy, results = dict[Any, int](), dict[int, Any]()
@@ -1076,6 +1383,9 @@ class Workers:
                 raise results[wanted]
             yield results.pop(wanted)
 
+    def rebuild(self, build: Callable[[], Any]) -> None:
+        list(self.map("rebuild", [(build,)] * max(len(self.processes), 1)))
+
     def close(self) -> None:
         for pipe, process in self.processes.items():
             process.kill()
@@ -1093,12 +1403,11 @@ def serve(pipe: Any, build: Callable[[], Any]) -> None:
         signal.signal(number, signal.SIG_IGN)  # the parent needs its workers while it saves
     torch.set_num_threads(1)
     np.random.seed()  # forked envs that use NumPy's global stream must not all draw the same
-    worker = None
+    host = Host(build)
     while True:
         method, job = pickle.loads(pipe.recv_bytes())
         try:
-            worker = worker or build()
-            result = getattr(worker, method)(*job)
+            result = host.call(method, job)
         except RunError as error:
             result = error
         pipe.send_bytes(pickle.dumps(result, protocol=5))
@@ -1128,26 +1437,25 @@ def set_up_torch(args: Args) -> torch.device:
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
     # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
     torch.empty(30 * 2**20, dtype=torch.uint8)
+    if args.cuda and getattr(args, "can_use_gpu", True) and torch.cuda.is_available():
+        return set_up_gpu(args)
+    return torch.device("cpu")
+
+
+def set_up_gpu(args: Args) -> torch.device:
+    # cuBLASLt may read a bias as if it were aligned to 16 bytes, and a flat vector's views are not.
+    os.environ.setdefault("DISABLE_ADDMM_CUDA_LT", "1")
+    if args.torch_deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False  # a kernel a tensor
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
-def count_weights(env: Env, sizes: Sequence[int]) -> int:
-    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
-
-
-def check_memory(needed: int, flags: str) -> None:
-    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
-        return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    if needed > memory:
-        raise RunError(
-            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
-            f"{memory / 1e9:,.1f} GB: lower {flags}"
-        )
+    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:  # such as a build of torch that has no kernels for this card
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"torch finds a GPU and cannot use it ({cause}): add --no_cuda") from error
+    return torch.device("cuda")
 
 
 # Files
@@ -1228,6 +1536,13 @@ def find_initial_file(args: Args) -> Path | None:
     raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
 
 
+def import_extra(module: str, needed_by: str) -> Any:
+    try:
+        return __import__(module)
+    except ImportError as error:
+        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+
+
 # The run folder
 
 SCRIPT = Path(__file__).read_text(encoding="utf-8")
@@ -1246,6 +1561,10 @@ def learning_settings(args: Args) -> dict[str, Any]:
 
 def digest(*things: Any) -> str:
     return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def script_name() -> str:
+    return f"script-{digest(SCRIPT)}.py"
 
 
 def experiment_hash(args: Args) -> str:
@@ -1307,7 +1626,7 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
     for name, value in learning_settings(args).items():
         if value != before[name] and not (name == "total_time_steps" and longer):
             raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
-    if config["script"] != f"script-{digest(SCRIPT)}.py":
+    if config["script"] != script_name():
         say(f"Warning: the script has changed since this run's {folder / config['script']}")
     if not (folder / "result.json").exists():
         return None
@@ -1324,7 +1643,7 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
         git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
         commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or None
     versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    script = f"script-{digest(SCRIPT)}.py"
+    script = script_name()
     config = {
         "format": FORMAT,
         "algorithm": ALGORITHM,
@@ -1340,6 +1659,9 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
     write_text(folder / script, SCRIPT)
 
 
+# Curves, evaluations and checkpoints
+
+
 @dataclass
 class Progress:
     steps: int = 0
@@ -1347,23 +1669,169 @@ class Progress:
     steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
     steady_seconds: float = 0.0
     episodes: list[Any] = field(default_factory=list)  # [step, return] over the last tenth
-    evaluations: list[Any] = field(default_factory=list)  # [step, mean, deviation]
+    evaluations: list[Any] = field(default_factory=list)  # [step, mean, std]
     event_sizes: dict[str, int] = field(default_factory=dict)
 
 
+class Curves(ExitStack):
+    """The TensorBoard file, and its mirror at Weights & Biases."""
+
+    def __init__(self, args: Args, folder: Path) -> None:
+        super().__init__()
+        # Records are written directly: SummaryWriter costs several times as much for each point.
+        name = f"events.out.tfevents.{time.time_ns()}"
+        self.file = self.enter_context(closing(RecordWriter((folder / name).open("wb"))))
+        self.write(file_version="brain.Event:2")
+        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
+        self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        self.tracker = None
+        if args.track:
+            options = {"name": str(folder), "group": experiment_hash(args), "config": asdict(args)}
+            wandb = import_extra("wandb", "--track")
+            self.tracker = self.enter_context(wandb.init(dir=folder, **options))
+            self.tracker.define_metric("*", step_metric="global_step")
+
+    def write(self, **content: Any) -> None:
+        self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
+        self.write(step=step, summary=Summary(value=values))
+        if self.tracker:
+            self.tracker.log(metrics | {"global_step": step})
+
+
+class Evaluator:
+    """Evaluations and policy files."""
+
+    def __init__(self, run: "Run", make_policy: Callable[[Any], Any], agent: Agent) -> None:
+        self.run, self.make_policy, self.agent = run, make_policy, agent
+
+    def evaluate(self) -> None:
+        run, earlier = self.run, self.run.progress.evaluations
+        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            torch.default_generator.manual_seed(0)
+            had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
+            scores, successes = evaluate(run.args, policy)
+        if had_twin and not policy.has_twin:  # so some of those actions were not the agent's
+            return self.evaluate()
+        mean = float(np.mean(scores))
+        run.log({"eval/episodic_return": mean}, run.steps)
+        if successes:
+            run.log({"eval/success_rate": float(np.mean(successes))}, run.steps)
+        names = ["policy.pt"] + ["best_policy.pt"] * all(mean > best for _, best, _ in earlier)
+        names += [f"policies/step_{run.steps}.pt"] * run.args.keep_policies
+        earlier.append([run.steps, mean, float(np.std(scores))])
+        self.save_policy(*names)
+
+    def save_policy(self, *names: str) -> None:
+        run, args = self.run, self.run.args
+        content = self.make_policy(self.agent).describe()
+        content |= {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
+        content |= {"steps": run.steps, "agent": self.agent.state_dict(), "script": script_name()}
+        content["wrappers"] = run.env.wrappers if hasattr(run, "env") else []
+        for step, mean, _ in run.progress.evaluations[-1:]:
+            if step == run.steps:
+                content |= {"eval_return": mean, "eval_episodes": args.eval_episodes}
+        for name in names:
+            save(run.folder / name, content)
+
+
+class Checkpoints:
+    """Saves and loads the parts of a run: anything with state_dict and load_state_dict."""
+
+    def __init__(self, run: "Run", parts: dict[str, Any]) -> None:
+        self.run, self.parts, self.path = run, parts, run.folder / "checkpoint.pt"
+        for name, descent in getattr(parts.get("learner"), "descents", {}).items():
+            parts[f"{name}_optimizer"] = descent.optimizer
+        self.due = time.perf_counter() + (run.args.checkpoint_secs or math.inf)
+
+    def save(self) -> None:
+        run, start = self.run, time.perf_counter()
+        if not run.args.checkpoint_secs:
+            return
+        run.curves.file.flush()
+        events = run.folder.glob("events.out.tfevents.*")
+        run.progress.event_sizes = {file.name: file.stat().st_size for file in events}
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        run.evaluator.save_policy("policy.pt")
+        state |= {"progress": vars(run.progress), "rng": torch.get_rng_state()}
+        state["cuda_rng"] = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
+        save(self.path, state | {"has_twin": vars(self.parts["agent"]).get("has_twin", True)})
+        end = time.perf_counter()
+        self.due = end + max(run.args.checkpoint_secs, 50 * (end - start))  # under 2% of the time
+
+    def load(self) -> None:
+        run, state = self.run, load(self.path)
+        for name, part in self.parts.items():
+            restore(part, state.pop(name), self.path)
+        if not state.get("has_twin", True):
+            vars(self.parts["agent"])["has_twin"] = False
+        run.progress = Progress(**state["progress"])
+        torch.set_rng_state(state["rng"])
+        if run.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
+        (run.folder / "result.json").unlink(missing_ok=True)
+        for file in run.folder.glob("events.out.tfevents.*"):  # later points will be logged again
+            if file.name in run.progress.event_sizes:
+                os.truncate(file, min(run.progress.event_sizes[file.name], file.stat().st_size))
+            else:
+                file.unlink()
+
+
+class Stop:
+    """Notes a signal, so that the run can save before it ends."""
+
+    number, time = 0, math.inf
+
+    def listen(self, stack: ExitStack) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                stack.callback(signal.signal, number, signal.signal(number, self.request))
+
+    def request(self, number: int, frame: object) -> None:
+        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
+        if number == signal.SIGINT and time.perf_counter() > self.time + 1:
+            raise KeyboardInterrupt
+        self.number, self.time = number, time.perf_counter()
+
+    def exit(self) -> NoReturn:
+        raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+
+
+# The run
+
+
+@contextmanager
+def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> Iterator["Run"]:
+    """Its folder is first touched by Run.start, so a mistake before that leaves nothing behind."""
+    with ExitStack() as stack:
+        workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
+        run = stack.push(Run(args, set_up_torch(args)))
+        with closing(Env(args)) as env:
+            check_settings(args, env)
+        run.env, run.workers = env, workers
+        yield run
+
+
 class Run(ExitStack):
-    """A run's folder, curves, evaluations and checkpoints."""
+    """Counts a run's steps, and calls on its curves, evaluator and checkpoints when it is time."""
+
+    env: Env  # closed: it tells the spaces
+    workers: Any
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.folder = args, device, run_folder(args)
-        self.progress, self.stop_signal, self.stop_time = Progress(), 0, math.inf
-        self.clock = self.saved_at = time.perf_counter()
-        self.save_every = args.checkpoint_secs or math.inf
-        self.wandb = import_extra("wandb", "--track") if args.track else None
-        self.has_policy_file = True
+        self.progress, self.stop, self.clock = Progress(), Stop(), time.perf_counter()
+        self.request_stop = self.stop.request
+        if args.track:
+            import_extra("wandb", "--track")
 
     def __enter__(self) -> Self:
+        """Take the folder. If its run has finished, `result` is set, and there is no more room."""
         with ExitStack() as unless_refused:
             unless_refused.callback(lock_folder(self.folder).close)
             self.result = check_folder(self.args, self.folder)
@@ -1384,14 +1852,19 @@ class Run(ExitStack):
     def start(self, make_policy: Callable[[Any], Any], **parts: Any) -> None:
         """Open the run. Checkpoints hold `parts`: anything with state_dict and load_state_dict."""
         args, folder = self.args, self.folder
-        self.make_policy, self.parts = make_policy, parts
-        if args.resume and (folder / "checkpoint.pt").exists():
-            self.load_checkpoint(folder / "checkpoint.pt")
+        if not hasattr(self, "result"):
+            self.__enter__()
+        if self.result:
+            return
+        self.evaluator = Evaluator(self, make_policy, parts["agent"])
+        self.checkpoints = Checkpoints(self, parts)
+        if args.resume and self.checkpoints.path.exists():
+            self.checkpoints.load()
         else:
             for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
                 file.unlink()
         write_config(args, folder, self.device)
-        self.open_curves()
+        self.curves = self.enter_context(Curves(args, folder))
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
@@ -1400,38 +1873,14 @@ class Run(ExitStack):
         self.bar = self.enter_context(
             tqdm(total=args.total_time_steps, initial=self.steps, **style)
         )
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.callback(signal.signal, number, signal.signal(number, self.request_stop))
+        self.stop.listen(self)
         self.lap()
-
-    def open_curves(self) -> None:
-        # Records are written directly: SummaryWriter costs several times as much for each point.
-        name = f"events.out.tfevents.{time.time_ns()}"
-        self.events = self.enter_context(closing(RecordWriter((self.folder / name).open("wb"))))
-        self.write_event(file_version="brain.Event:2")
-        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(self.args).items())
-        self.write_event(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
-        if self.wandb:
-            group, config = experiment_hash(self.args), asdict(self.args)
-            options = {"name": str(self.folder), "group": group, "config": config}
-            self.tracker = self.enter_context(self.wandb.init(dir=self.folder, **options))
-            self.tracker.define_metric("*", step_metric="global_step")
-
-    def write_event(self, **content: Any) -> None:
-        self.events.write(Event(wall_time=time.time(), **content).SerializeToString())
-
-    def log(self, figures: dict[str, float], step: int) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
-        self.write_event(step=step, summary=Summary(value=values))
-        if self.wandb:
-            self.tracker.log(figures | {"global_step": step})
 
     def has_room_for(self, steps: int) -> bool:
         goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
         if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
             return False
-        return self.steps + steps <= self.args.total_time_steps
+        return not self.result and self.steps + steps <= self.args.total_time_steps
 
     def advance(
         self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
@@ -1452,10 +1901,13 @@ class Run(ExitStack):
         self.bar.update(self.steps - self.bar.n)
         if every and self.steps // every > (self.steps - steps) // every:
             self.evaluate()
-        self.events.flush()
+        self.curves.file.flush()
         self.stop_if_asked()
-        if self.clock - self.saved_at >= self.save_every:
+        if self.clock >= self.checkpoints.due:
             self.save_checkpoint()
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        self.curves.log(figures, step)
 
     def log_episodes(self, episodes: Sequence[Episode]) -> None:
         recent = self.progress.episodes
@@ -1477,85 +1929,29 @@ class Run(ExitStack):
         return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
 
     def evaluate(self) -> None:
-        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
-            torch.default_generator.manual_seed(0)
-            scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
-        mean, earlier = float(np.mean(scores)), self.progress.evaluations
-        self.log({"eval/episodic_return": mean}, self.steps)
-        if successes:
-            self.log({"eval/success_rate": float(np.mean(successes))}, self.steps)
-        self.save_policy("policy.pt")
-        if all(mean > best for _, best, _ in earlier):
-            self.save_policy("best_policy.pt")
-        if self.args.keep_policies:
-            self.save_policy(f"policies/step_{self.steps}.pt")
-        earlier.append([self.steps, mean, float(np.std(scores))])
+        self.evaluator.evaluate()
         self.lap()
 
-    def save_policy(self, name: str) -> None:
-        agent, args = self.parts["agent"], self.args
-        policy = self.make_policy(agent).describe()
-        if None not in [*policy["networks"], *policy.values()]:
-            task = {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
-            origin = {"steps": self.steps, "agent": agent.state_dict()}
-            save(self.folder / name, task | policy | origin)
-        elif self.has_policy_file:
-            self.has_policy_file = False
-            say("The policy format cannot describe this actor, so no policy file is written.")
-
     def save_checkpoint(self) -> None:
-        if not self.args.checkpoint_secs:
-            return
-        self.events.flush()
-        events = self.folder.glob("events.out.tfevents.*")
-        self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
-            raise RunError("the weights are NaN or infinite: try a lower learning rate")
-        state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
-        state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
-        self.save_policy("policy.pt")
-        save(self.folder / "checkpoint.pt", state)
-        self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
-        self.saved_at = self.clock
-
-    def load_checkpoint(self, path: Path) -> None:
-        state = load(path)
-        for name, part in self.parts.items():
-            restore(part, state.pop(name), path)
-        self.progress = Progress(**state["progress"])
-        torch.set_rng_state(state["rng"])
-        if self.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"])
-        (self.folder / "result.json").unlink(missing_ok=True)
-        for file in self.folder.glob("events.out.tfevents.*"):  # later points will be logged again
-            if file.name in self.progress.event_sizes:
-                os.truncate(file, min(self.progress.event_sizes[file.name], file.stat().st_size))
-            else:
-                file.unlink()
-
-    def request_stop(self, number: int, frame: object) -> None:
-        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
-        if number == signal.SIGINT and time.perf_counter() > self.stop_time + 1:
-            raise KeyboardInterrupt
-        self.stop_signal, self.stop_time = number, time.perf_counter()
+        self.checkpoints.save()
+        self.lap()
 
     def stop_if_asked(self) -> None:
-        if self.stop_signal:
+        if self.stop.number:
             self.save_checkpoint()
             self.bar.close()
             advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
             say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-            if self.stop_signal == signal.SIGINT:
-                raise KeyboardInterrupt
-            sys.exit(128 + self.stop_signal)
+            self.stop.exit()
 
     def finish(self) -> dict[str, Any]:
+        if self.result:
+            return self.result
         progress = self.progress
         if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
             self.evaluate()
         self.save_checkpoint()
-        self.events.flush()
+        self.curves.file.flush()
         scores = [score for step, score in progress.episodes if step > 0.9 * self.steps]
         scores = scores or [score for _, score in progress.episodes]
         result = {
@@ -1578,13 +1974,6 @@ class Run(ExitStack):
         say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
 
 
-def import_extra(module: str, needed_by: str) -> Any:
-    try:
-        return __import__(module)
-    except ImportError as error:
-        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
-
-
 # The command line
 
 
@@ -1598,7 +1987,6 @@ def build_parser() -> Parser:
     layout = argparse.RawDescriptionHelpFormatter
     parser = Parser(usage="%(prog)s [flags]", description=__doc__, formatter_class=layout)
     parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is a value
     group: Any = parser
     defaults = asdict(Args())
     for setting in fields(Args):
@@ -1652,6 +2040,7 @@ def convert(text: Any, kind: Any, low: float, high: float) -> Any:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     words = sys.argv[1:] if argv is None else map(str, argv)
     words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
+    words = [re.sub(r"^(?=-\.?\d)", " ", word) for word in words]  # argparse takes -1e3 for a flag
     given, unknown = build_parser().parse_known_args(words)
     settings = {setting.name: setting for setting in fields(Args)}
     if unknown:
@@ -1661,6 +2050,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     values = {}
     for name, text in vars(given).items():
         low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+        text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
         try:
             values[name] = convert(text, settings[name].type, low, high)
         except ValueError as error:

@@ -10,7 +10,7 @@
 
 SAC keeps its steps in a replay buffer. From random batches of them, two critics learn what an
 action is worth, a value network learns what a state is worth, entropy included, and the actor
-seeks actions that the warier critic likes. The method is `compute_loss`, and the loop is `train`.
+seeks actions that the warier critic likes. `compute_loss` adds the losses, and `train` is the loop.
 """
 
 import argparse
@@ -74,10 +74,10 @@ class Args:
     autotune: bool = flag(True, "tune it toward an entropy of -1 for each action dimension")
     policy_delay: int = flag(1, "updates of the critics for each one of the actor", low=1)
     mean_reg: float = flag(0.0, "a penalty on the squared mean, before tanh")
-    std_reg: float = flag(0.0, "a penalty on the squared deviation")
+    std_reg: float = flag(0.0, "a penalty on the squared standard deviation")
     pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh")
 
-    num_envs: int = flag(1, "envs that play side by side", low=1, group="experience")
+    num_envs: int = flag(1, "envs that run side by side", low=1, group="experience")
     buffer_size: int = flag(1_000_000, "the latest steps that are kept", low=1)
     learning_starts: int = flag(5000, "warm-up steps, with random actions")
     norm_obs: bool = flag(False, "standardise observations by the moments of the warm-up")
@@ -127,11 +127,11 @@ class Args:
 
     cuda: bool = flag(True, "keep the buffer and update on the GPU, if any", group="machine")
     cuda_graphs: bool = flag(False, "record the update once as a CUDA graph, and replay it")
-    torch_deterministic: bool = flag(True, "use repeatable GPU kernels")
+    torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
 
 
-# --- The method. Actions are between -1 and 1 everywhere but in `to_env_action`. ------------------
+# --- The method. Actions are between -1 and 1, and are stretched only for the env. ----------------
 
 LOG_STD_RANGE = -20.0, 2.0
 
@@ -148,39 +148,18 @@ def feedforward(
     return nn.Sequential(*layers, linear(sizes[-2], sizes[-1]))
 
 
-class StackedLinear(nn.Module):
-    """One linear layer of each of several critics, computed in one product."""
+class Sample(NamedTuple):
+    """Actions drawn from the actor, one in each row."""
 
-    def __init__(self, count: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as nn.Linear starts
-        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
-        if len(x) < len(self.weight):  # only the first are asked
-            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
-        return torch.baddbmm(self.bias, x, self.weight)
-
-
-def q_values(critics: nn.Module, obs: Tensor, action: Tensor, count: int) -> Tensor:
-    """What each of the first `count` critics says: [count, samples]."""
-    return critics(torch.cat([obs, action], -1).expand(count, -1, -1)).squeeze(-1)
-
-
-@contextmanager
-def frozen(module: nn.Module) -> Iterator[nn.Module]:
-    """Gradients pass through the module, and none is computed for its weights."""
-    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    for parameter in learning:
-        parameter.requires_grad = False
-    yield module
-    for parameter in learning:
-        parameter.requires_grad = True
+    action: Tensor
+    log_prob: Tensor
+    mean: Tensor
+    std: Tensor
+    pre_tanh: Tensor
 
 
 class Agent(nn.Module):
-    """The actor gives a mean and a log deviation for each action. It may be any module."""
+    """The networks. Training, evaluation and export follow any edit here."""
 
     def __init__(self, args: Args, env: "Env") -> None:
         super().__init__()
@@ -195,6 +174,22 @@ class Agent(nn.Module):
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.obs_moments = Moments(obs_size, **({} if args.her == "none" else GOAL_SCALING))
 
+    def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log standard deviation before tanh, at normalised observations."""
+        mean, log_std = self.actor(obs).chunk(2, -1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+    def sample(self, obs: Tensor, noise: Tensor) -> Sample:
+        """From standard normal noise [samples, actions]. Evaluation passes zeros."""
+        mean, log_std = self.distribution(obs)
+        std = log_std.exp()
+        pre_tanh = mean + std * noise
+        log_prob = tanh_gaussian_log_prob(noise, log_std, pre_tanh)
+        return Sample(pre_tanh.tanh(), log_prob, mean, std, pre_tanh)
+
+    def act(self, raw_obs: Tensor, noise: Tensor) -> Tensor:
+        return self.sample(self.obs_moments(raw_obs), noise).action
+
 
 def tanh_gaussian_log_prob(noise: Tensor, log_std: Tensor, pre_tanh: Tensor) -> Tensor:
     """Of tanh(pre_tanh), where pre_tanh = mean + std * noise."""
@@ -202,6 +197,11 @@ def tanh_gaussian_log_prob(noise: Tensor, log_std: Tensor, pre_tanh: Tensor) -> 
     # log(1 - tanh(x)^2), in a form that stays exact where tanh rounds to 1
     log_slope = 2 * (math.log(2) - pre_tanh - nn.functional.softplus(-2 * pre_tanh))
     return (gaussian - log_slope).sum(-1)
+
+
+def q_values(critics: nn.Module, obs: Tensor, action: Tensor, count: int) -> Tensor:
+    """What each of the first `count` critics says: [count, samples]."""
+    return critics(torch.cat([obs, action], -1).expand(count, -1, -1)).squeeze(-1)
 
 
 class Transitions(NamedTuple):
@@ -214,73 +214,64 @@ class Transitions(NamedTuple):
     terminated: Tensor  # 1 or 0. A time limit is 0: the state after it still has a value.
 
 
+def critic_loss(args: Args, agent: Agent, batch: Transitions) -> tuple[Tensor, Tensor]:
+    """Each Q(s, a) moves toward r + gamma * target V(s'). The Qs are returned too."""
+    with torch.no_grad():
+        next_value = agent.target_value(batch.next_obs).squeeze(-1)
+        target = batch.reward + args.gamma * (1 - batch.terminated) * next_value
+    q = q_values(agent.critics, batch.obs, batch.action, 2)
+    return mse_loss(q, target.expand_as(q)), q
+
+
+def soft_value(args: Args, agent: Agent, obs: Tensor, fresh: Sample) -> Tensor:
+    """The smallest Q of a fresh action, plus alpha times its surprise."""
+    with frozen(agent.critics) as critics:
+        q = q_values(critics, obs, fresh.action, 2)
+    return q.min(0).values - agent.log_alpha.detach().exp() * fresh.log_prob
+
+
+def value_loss(agent: Agent, obs: Tensor, soft: Tensor) -> Tensor:
+    """V(s) moves toward the soft value."""
+    return 0.5 * mse_loss(agent.value(obs).squeeze(-1), soft.detach())
+
+
+def actor_loss(args: Args, fresh: Sample, soft: Tensor) -> Tensor:
+    """The actor raises the soft value."""
+    return penalised(args, fresh, -soft.mean())
+
+
+def temperature_loss(args: Args, agent: Agent, entropy: Tensor, action_size: int) -> Tensor:
+    """Alpha falls while the entropy is above its target, and rises while it is below."""
+    return agent.log_alpha * (entropy + action_size)
+
+
 def compute_loss(
     args: Args, agent: Agent, batch: Transitions, with_actor: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The sum of the losses, each of which reaches only its own network, and figures to log."""
-    # Q(s, a) moves toward r + gamma * target V(s').
-    next_value = agent.target_value(batch.next_obs).squeeze(-1)
-    q_target = batch.reward + args.gamma * (1 - batch.terminated) * next_value
-    q = q_values(agent.critics, batch.obs, batch.action, 2)
-    q_loss = mse_loss(q, q_target.expand_as(q))
-
-    # The soft value of a fresh action: the smaller Q, plus alpha times its surprise.
-    with torch.set_grad_enabled(with_actor), frozen(agent.critics) as critics:
-        mean, log_std = agent.actor(batch.obs).chunk(2, -1)
-        log_std = log_std.clamp(*LOG_STD_RANGE)
-        std, noise = log_std.exp(), torch.randn_like(mean)
-        pre_tanh = mean + std * noise
-        log_prob = tanh_gaussian_log_prob(noise, log_std, pre_tanh)
-        alpha = agent.log_alpha.detach().exp()
-        fresh_q = q_values(critics, batch.obs, pre_tanh.tanh(), 2)
-        soft_value = fresh_q.min(0).values - alpha * log_prob
-
-    # V(s) moves toward it.
-    value_loss = 0.5 * mse_loss(agent.value(batch.obs).squeeze(-1), soft_value.detach())
-    figures = {"losses/qf_loss": q_loss, "losses/qf1_values": q[0], "losses/vf_loss": value_loss}
+    """The sum of the losses, each of which reaches only its own network, and metrics to log."""
+    q_loss, q = critic_loss(args, agent, batch)
+    with torch.set_grad_enabled(with_actor):
+        fresh = agent.sample(batch.obs, torch.randn_like(batch.action))
+        soft = soft_value(args, agent, batch.obs, fresh)
+    v_loss = value_loss(agent, batch.obs, soft)
+    metrics = {"losses/qf_loss": q_loss, "losses/qf1_values": q[0], "losses/vf_loss": v_loss}
     if not with_actor:
-        return q_loss + value_loss, figures
+        return q_loss + v_loss, metrics
 
-    # The actor raises it.
-    actor_loss = -soft_value.mean()
-    for weight, size in (args.mean_reg, mean), (args.std_reg, std), (args.pre_tanh_reg, pre_tanh):
-        if weight:
-            actor_loss = actor_loss + weight * size.square().mean()
+    policy_loss = actor_loss(args, fresh, soft)
     if args.demos:
-        actor_loss, cloning = add_cloning(args, agent, batch, mean.tanh(), actor_loss)
-        figures |= cloning
-
-    # Alpha falls while the entropy is above its target, and rises while it is below.
-    entropy, target_entropy = -log_prob.detach().mean(), -mean.shape[-1]
-    alpha_loss = agent.log_alpha * (entropy - target_entropy) if args.autotune else 0
-    figures |= {"losses/actor_loss": actor_loss, "losses/entropy": entropy, "losses/alpha": alpha}
-    return q_loss + value_loss + actor_loss + alpha_loss, figures
-
-
-# --- Collecting experience ------------------------------------------------------------------------
+        policy_loss, cloning = add_cloning(
+            args, agent, batch, mode(args, agent, batch), policy_loss
+        )
+        metrics |= cloning
+    entropy, action_size = -fresh.log_prob.detach().mean(), batch.action.shape[-1]
+    alpha_loss = temperature_loss(args, agent, entropy, action_size) if args.autotune else 0
+    metrics |= {"losses/actor_loss": policy_loss, "losses/entropy": entropy}
+    metrics["losses/alpha"] = agent.log_alpha.detach().exp()
+    return q_loss + v_loss + policy_loss + alpha_loss, metrics
 
 
-class Policy:
-    """The agent's actor as it is now, on the CPU: what plays in training and in evaluations."""
-
-    def __init__(self, agent: Agent) -> None:
-        self.network = Network(agent.obs_moments, agent.actor)
-        self.space = agent.action_space
-
-    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        mean, log_std = self.network(obs).reshape(len(obs), 2, -1).swapaxes(0, 1)
-        std = np.exp(log_std.clip(*LOG_STD_RANGE))
-        return np.tanh(mean if noise is None else mean + std * noise)
-
-    def describe(self) -> dict[str, Any]:
-        """This policy's part of the policy file."""
-        head = {"kind": "squash", "key": None, "low": self.space.low, "high": self.space.high}
-        head["log_std_range"] = LOG_STD_RANGE
-        return {"networks": [self.network.describe()], "heads": [head]}
-
-
-def to_env_action(space: Any, action: np.ndarray) -> Any:
-    return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
+# --- Experience -----------------------------------------------------------------------------------
 
 
 class ReplayBuffer:
@@ -290,11 +281,7 @@ class ReplayBuffer:
 
     def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
         self.widths = [2 * env.obs_size, gym.spaces.flatdim(env.action_space), 1, 1]
-        steps = math.ceil(min(args.buffer_size, args.total_time_steps) / args.num_envs)
-        shape = steps * args.num_envs, sum(self.widths) + self.extra_columns
-        if device.type == "cpu":
-            check_memory(4 * math.prod(shape), "--buffer_size")
-        self.rows = torch.empty(shape, device=device)  # a page costs nothing until it is written
+        self.rows = allocate_rows(args, sum(self.widths) + self.extra_columns, device)
         self.added = 0
 
     def __len__(self) -> int:
@@ -316,82 +303,47 @@ class ReplayBuffer:
         return Transitions(obs, next_obs, action, reward[:, 0], terminated[:, 0])
 
     def state_dict(self) -> dict[str, Any]:
-        """The filled rows, in pieces of 64 MB. Saving them takes no copy of a CPU buffer."""
-        pieces = self.rows[: len(self)].split(math.ceil(2**24 / self.rows.shape[1]))
-        return {"added": self.added, "pieces": [to_numpy(piece) for piece in pieces]}
+        return {"added": self.added, "pieces": to_pieces(self.rows[: len(self)])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added, start = state["added"], 0
-        while state["pieces"]:  # each piece is freed as it moves, so nothing is held twice
-            piece = state["pieces"].pop(0)
-            self.rows[start : start + len(piece)] = piece
-            start += len(piece)
+        self.added = state["added"]
+        from_pieces(self.rows, state["pieces"])
 
 
 class Collector:
-    """The envs. A step costs far less than an update, so they stay in this process."""
+    """Steps the envs. That costs far less than an update, so they stay in this process."""
 
     def __init__(self, args: Args, agent: Agent, buffer: ReplayBuffer) -> None:
         self.args, self.agent, self.buffer = args, agent, buffer
-        self.envs = [TrainingEnv(args, index) for index in range(args.num_envs)]
-        self.policy: Policy | None = None  # made after the warm-up, when the normaliser is final
+        self.envs = EnvList(args, range(args.num_envs))
+        self.policy: Policy | None = None
         self.shape = args.num_envs, gym.spaces.flatdim(agent.action_space)
 
     def explore(self, obs: np.ndarray) -> np.ndarray:
-        if self.policy is None or not self.policy.network.shares_weights:
-            self.policy = Policy(self.agent)
+        self.policy = up_to_date(self.policy, self.agent)
         return self.policy(obs, torch.randn(self.shape).numpy())
 
     def step(self, warm_up: bool) -> list["Episode"]:
         """Step every env into the buffer, and report the episodes that end."""
-        obs = np.array([env.obs for env in self.envs])
+        obs = self.envs.observe()
         actions = 2 * torch.rand(self.shape).numpy() - 1 if warm_up else self.explore(obs)
-        outcomes = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
-        next_obs, rewards, terminated, ended = zip(*outcomes, strict=True)
+        next_obs, rewards, terminated, _, episodes = self.envs.step(actions)
         self.buffer.add(obs, next_obs, actions, rewards, terminated)
         if warm_up and self.args.norm_obs and not self.args.init_from:
             self.agent.obs_moments.merge(obs)
-        return [env.next_episode() for env in self.envs if ended[env.index]]
+        return episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {"envs": [env.state_dict() for env in self.envs]}
+        return {"envs": self.envs.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for env in self.envs:
-            env.load_state_dict(state["envs"][env.index])
+        self.envs.restore(state["envs"])
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        self.envs.close()
 
 
 # --- The update -----------------------------------------------------------------------------------
-
-
-class Descent:
-    """Adam on some parameters, with their own rate and gradient limit."""
-
-    def __init__(
-        self,
-        args: Args,
-        parameters: Iterable[nn.Parameter],
-        rate: float | None,
-        limit: float | None,
-    ) -> None:
-        self.rate, self.limit = args.learning_rate if rate is None else rate, limit
-        self.weights = flatten_parameters(parameters)
-        group = {"params": self.weights, "lr": rate_tensor(self.weights.device)}
-        graphs = args.cuda_graphs and self.weights.is_cuda
-        self.optimizer = torch.optim.Adam([group], fused=True, capturable=graphs)
-
-    def scale_rate(self, factor: float) -> None:
-        self.optimizer.param_groups[0]["lr"].fill_(self.rate * factor)
-
-    def step(self) -> None:
-        if self.limit is not None:
-            clip_gradient([self.weights], self.limit)
-        self.optimizer.step()
-        self.weights.grad.zero_()  # type: ignore[union-attr]
 
 
 def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
@@ -413,26 +365,26 @@ class Learner:
     ) -> None:
         self.args, self.agent, self.buffer, self.demos = args, agent, buffer, demos
         critics = [*agent.critics.parameters(), *agent.value.parameters()]
+        actor = parameters_but(agent, [*critics, agent.log_alpha])
         self.descents = {
             "critics": Descent(args, critics, args.critic_lr, args.critic_grad_norm),
-            "actor": Descent(args, agent.actor.parameters(), args.actor_lr, args.actor_grad_norm),
+            "actor": Descent(args, actor, args.actor_lr, args.actor_grad_norm),
             "alpha": Descent(args, [agent.log_alpha], None, None),
         }
-        wrap: Any = CudaGraph if args.cuda_graphs and buffer.rows.is_cuda else lambda step: step
-        self.steps = [wrap(partial(self.gradient_step, with_actor)) for with_actor in (False, True)]
+        self.step = as_graph(args, buffer.rows.device, self.gradient_step)
         self.latest: dict[str, Tensor] = {}
 
     def gradient_step(self, with_actor: bool, rows: Tensor) -> dict[str, Tensor]:
         args, agent = self.args, self.agent
         batch = self.buffer.unpack(rows, agent.obs_moments)
-        loss, figures = compute_loss(args, agent, batch, with_actor)
+        loss, metrics = compute_loss(args, agent, batch, with_actor)
         loss.backward()  # once, before anything steps
         self.descents["critics"].step()
         move_target(agent.target_value, agent.value, args.tau)
         if with_actor:
             self.descents["actor"].step()
             self.descents["alpha"].step()
-        return {tag: x.detach() for tag, x in (figures | {"losses/total": loss}).items()}
+        return {tag: x.detach() for tag, x in (metrics | {"losses/total": loss}).items()}
 
     def update(self, before: int, after: int) -> dict[str, float]:
         """Make the updates that fall due between two steps. Every 100 steps, report on them."""
@@ -440,12 +392,14 @@ class Learner:
         factor = interpolate(args.lr_schedule, before / args.total_time_steps)
         for descent in self.descents.values():
             descent.scale_rate(factor)
-        for count in range(updates_due(args, before), updates_due(args, after)):
-            with_actor = (count + 1) % args.policy_delay == 0
+        counts = range(updates_due(args, before), updates_due(args, after))
+        actor_turns = [(count + 1) % args.policy_delay == 0 for count in counts]
+        for with_actor in actor_turns:
             rows = self.buffer.sample(args.batch_size)
             if self.demos:
                 rows = torch.cat([rows, self.demos.sample(args.demo_batch_size)])
-            self.latest |= self.steps[with_actor](rows)
+            self.latest |= self.step(with_actor, rows)
+        vars(self.agent)["actor_rested"] = not any(actor_turns)  # spares a GPU the next copy
         diverged = not math.isfinite(self.latest.get("losses/total", 0))
         if diverged or (self.latest and after // 100 > before // 100):
             rate = self.descents["actor"].rate * factor
@@ -459,64 +413,50 @@ class Learner:
         self.latest = state
 
 
-# --- Training -------------------------------------------------------------------------------------
-
-
 def train(args: Args) -> dict[str, Any]:
     """Train to the end of the budget, and return what result.json holds."""
-    device = set_up_torch(args)
-    with closing(Env(args)) as env:
-        check_settings(args, env)
-        agent = Agent(args, env).to(device)
-        buffer = (ReplayBuffer if args.her == "none" else HindsightBuffer)(args, env, device)
-        demos = load_demos(args, env, buffer) if args.demos else None
-    load_initial_weights(args, agent)
-
-    with Run(args, device) as run:
-        if run.result:
-            return run.result
-        kind = Collector if args.her == "none" else partial(HindsightCollector, demos=demos)
-        collector = run.enter_context(closing(kind(args, agent, buffer)))
+    with open_run(args) as run:
+        agent = Agent(args, run.env).to(run.device)
+        load_initial_weights(args, agent)
+        buffer, demos, collector = choose_experience(args, agent, run)
         learner = Learner(args, agent, buffer, demos)
-        adams = {f"{name}_optimizer": each.optimizer for name, each in learner.descents.items()}
-        run.start(Policy, agent=agent, buffer=buffer, collector=collector, learner=learner, **adams)
+        run.start(Policy, agent=agent, buffer=buffer, collector=collector, learner=learner)
 
         while run.has_room_for(args.num_envs):
             warm_up = run.steps < args.learning_starts
             episodes = collector.step(warm_up)
-            figures = learner.update(run.steps, run.steps + args.num_envs)
-            run.advance(args.num_envs, episodes, figures, warm_up)
+            metrics = learner.update(run.steps, run.steps + args.num_envs)
+            run.advance(args.num_envs, episodes, metrics, warm_up)
         return run.finish()
 
 
-def check_settings(args: Args, env: "Env") -> None:
-    space = env.action_space
-    if not is_continuous(space) or not space.is_bounded():
-        raise RunError(
-            f"--env_id {args.env_id} has the action space {space}, and {ALGORITHM.upper()} needs a "
-            "Box of floats with finite bounds: ppo_continuous.py takes other actions"
-        )
-    weights = count_weights(env, args.hidden_sizes) + 3 * count_weights(env, args.critic_sizes)
-    check_memory(16 * weights, "--hidden_sizes or --critic_sizes")
-    check_memory(100_000 * args.num_envs, "--num_envs")
-    width = 4 * env.obs_size + sum(args.hidden_sizes) + 4 * sum(args.critic_sizes)
-    check_memory(4 * width * args.batch_size, "--batch_size")
-    check_memory(4 * width * args.demo_batch_size, "--demo_batch_size")
-    last_step = args.total_time_steps // args.num_envs * args.num_envs
-    if updates_due(args, last_step) < args.policy_delay:
-        raise RunError(
-            f"--total_time_steps {args.total_time_steps} ends before the actor's first update: "
-            f"raise it, or lower --learning_starts ({args.learning_starts}) or --train_every"
-        )
-    if args.norm_obs and args.learning_starts < 2 and not args.init_from:
-        raise RunError("--norm_obs takes its moments from the warm-up: raise --learning_starts")
-    if args.goals_from_demos and (args.her == "none" or not args.demos):
-        raise RunError("--goals_from_demos needs --her and --demos")
-    check_lr_schedule(args.lr_schedule)
+# --- Options: the plain method passes through these unchanged. You may stop reading. --------------
 
 
-# --- Hindsight and demonstrations: only --her and --demos use these. You may stop reading. --------
+def choose_experience(
+    args: Args, agent: Agent, run: "Run"
+) -> tuple[ReplayBuffer, ReplayBuffer | None, Collector]:
+    """The buffer, the demonstrations and the collector that the flags ask for."""
+    if args.her == "none":
+        buffer = ReplayBuffer(args, run.env, run.device)
+        demos = load_demos(args, run.env, buffer) if args.demos else None
+        return buffer, demos, run.enter_context(closing(Collector(args, agent, buffer)))
+    with closing(Env(args)) as env:  # an open one, to try its goals
+        buffer = HindsightBuffer(args, env, run.device)
+        demos = load_demos(args, env, buffer) if args.demos else None
+    return buffer, demos, run.enter_context(closing(HindsightCollector(args, agent, buffer, demos)))
 
+
+def penalised(args: Args, fresh: Sample, loss: Tensor) -> Tensor:
+    """--mean_reg, --std_reg and --pre_tanh_reg."""
+    weights = args.mean_reg, args.std_reg, args.pre_tanh_reg
+    for weight, size in zip(weights, [fresh.mean, fresh.std, fresh.pre_tanh], strict=True):
+        if weight:
+            loss = loss + weight * size.square().mean()
+    return loss
+
+
+# Hindsight
 
 GOAL_SCALING = {"clip": 5.0, "floor": 0.01}  # of the normaliser
 
@@ -636,9 +576,10 @@ class HindsightBuffer(ReplayBuffer):
         goal = later[:, self.obs_size :][:, goals.achieved]  # after that step, not before it
         obs[:, goals.desired] = next_obs[:, goals.desired] = goal
         pairs = goals.split(to_numpy(next_obs))
-        new[:, -2] = torch.from_numpy(goals.reward(*pairs))
+        *_, reward, terminated = new.split(self.widths, -1)
+        reward[:, 0] = torch.from_numpy(goals.reward(*pairs))
         if goals.terminated:
-            new[:, -1] = torch.from_numpy(goals.terminated(*pairs))
+            terminated[:, 0] = torch.from_numpy(goals.terminated(*pairs))
         return torch.where((whether[:, None] < args.her_ratio) & (steps_left >= 0), new, rows)
 
     def teach(self, moments: "Moments", rows: Tensor) -> None:
@@ -668,7 +609,6 @@ class HindsightCollector(Collector):
         for index, episode in zip(ended, episodes, strict=True):
             buffer.end_episode(index, episode.length, episode.score)
         buffer.teach(self.agent.obs_moments, buffer.rows[start : start + len(self.envs)])
-        self.policy = None  # which holds a copy of the normaliser
         return episodes
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -697,6 +637,9 @@ class DemonstratedGoals(gym.Wrapper):
         if self.has_wrapper_attr("compute_terminated"):
             terminated = self.get_wrapper_attr("compute_terminated")(*question)
         return obs | {"desired_goal": self.goal}, reward, terminated, cannot_go_on, info
+
+
+# Demonstrations
 
 
 def read_demos(args: Args, env: "Env") -> list[tuple[np.ndarray, ...]]:
@@ -777,11 +720,35 @@ def add_cloning(
             shown_q, own_q = (q_values(agent.critics, obs, each, 1)[0] for each in (shown, own))
         passes = (shown_q > own_q).float()
     cloning_loss = (passes * (own - shown).square().sum(-1)).mean()
-    figures = {"losses/bc_loss": cloning_loss, "losses/q_filter_share": passes.mean()}
-    return args.rl_weight * actor_loss + args.bc_weight * cloning_loss, figures
+    metrics = {"losses/bc_loss": cloning_loss, "losses/q_filter_share": passes.mean()}
+    return args.rl_weight * actor_loss + args.bc_weight * cloning_loss, metrics
 
 
-# --- Plumbing: the same in every script, and nothing about the method. You may stop reading. ------
+def mode(args: Args, agent: Agent, batch: Transitions) -> Tensor:
+    """The actor's action without noise, at the demonstrations' observations."""
+    obs, shown = batch.obs[-args.demo_batch_size :], batch.action[-args.demo_batch_size :]
+    return agent.sample(obs, torch.zeros_like(shown)).action
+
+
+# --- Plumbing: nothing about the method. You may stop reading. ------------------------------------
+#
+# The parts above use these names:
+#   Env                   a Gymnasium env with flat observations: obs_size, action_space
+#   Moments               a running mean and standard deviation. Calling it normalises
+#   ACTIVATIONS           the layer for each --activation
+#   Policy                plays Agent.act on the CPU, in NumPy for as long as that gives the same
+#   up_to_date            the Policy of the agent as it is now
+#   EnvList, Episode      the envs, stepped together, and the record of an episode that ended
+#   StackedLinear         one layer of all the critics, in one product
+#   frozen                lets gradients through a network, and gives its weights none
+#   Descent               Adam on some parameters. parameters_but gives all the others
+#   allocate_rows         the buffer's memory, which to_pieces and from_pieces save and load
+#   as_graph              replays a step as a CUDA graph, with --cuda_graphs
+#   summarise             reduces the metrics of many steps to numbers
+#   load_initial_weights  --init_from
+#   interpolate           a schedule's value at some share of the run
+#   open_run              checks the settings and the env, and gives the Run: its folder, curves,
+#                         evaluations and checkpoints. These hold all that run.start is given
 
 FORMAT = 1  # of config.json and of every .pt file
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
@@ -803,8 +770,63 @@ def say(message: str) -> None:
     sys.stdout.flush()
 
 
+# Settings that cannot work
+
+
+def check_settings(args: Args, env: "Env") -> None:
+    space = env.action_space
+    if not is_continuous(space) or not space.is_bounded():
+        raise RunError(
+            f"--env_id {args.env_id} has the action space {space}, and {ALGORITHM.upper()} needs a "
+            "Box of floats with finite bounds: ppo_continuous.py takes other actions"
+        )
+    weights = count_weights(env, args.hidden_sizes) + 3 * count_weights(env, args.critic_sizes)
+    check_memory(16 * weights, "--hidden_sizes or --critic_sizes")
+    check_memory(100_000 * args.num_envs, "--num_envs")
+    width = 4 * env.obs_size + sum(args.hidden_sizes) + 4 * sum(args.critic_sizes)
+    check_memory(4 * width * args.batch_size, "--batch_size")
+    check_memory(4 * width * args.demo_batch_size, "--demo_batch_size")
+    last_step = args.total_time_steps // args.num_envs * args.num_envs
+    if updates_due(args, last_step) < args.policy_delay:
+        raise RunError(
+            f"--total_time_steps {args.total_time_steps} ends before the actor's first update: "
+            f"raise it, or lower --learning_starts ({args.learning_starts}) or --train_every"
+        )
+    if args.norm_obs and args.learning_starts < 2 and not args.init_from:
+        raise RunError("--norm_obs takes its moments from the warm-up: raise --learning_starts")
+    if args.goals_from_demos and (args.her == "none" or not args.demos):
+        raise RunError("--goals_from_demos needs --her and --demos")
+    check_lr_schedule(args.lr_schedule)
+
+
+def check_lr_schedule(schedule: Sequence[float]) -> None:
+    if schedule and max(schedule) <= 0.01:
+        raise RunError("--lr_schedule holds factors on the learning rate, such as 1 0.1, not rates")
+
+
+def count_weights(env: "Env", sizes: Sequence[int]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
+
+
+def check_memory(needed: int, flags: str) -> None:
+    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > memory:
+        raise RunError(
+            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
+            f"{memory / 1e9:,.1f} GB: lower {flags}"
+        )
+
+
+# Tensors and updates
+
+
 class Moments(nn.Module):
-    """A running mean and deviation. Calling it standardises and clips."""
+    """A running mean and standard deviation. Calling it standardises and clips."""
 
     count: Tensor
     mean: Tensor
@@ -812,7 +834,7 @@ class Moments(nn.Module):
 
     def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
         super().__init__()
-        self.clip, self.floor = clip, floor
+        self.clip, self.floor, self.merges = clip, floor, 0
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
@@ -833,96 +855,19 @@ class Moments(nn.Module):
 
     def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
         self.count += count
+        self.merges += 1
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift
         self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
-
-
-class Network:
-    """A normaliser and a module, copied to NumPy, where a few rows cost far less than in torch."""
-
-    def __init__(self, moments: Moments, module: nn.Module) -> None:
-        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
-        self.clip = float(moments.clip)
-        self.layers = describe_layers(module)
-        known = all(layer["kind"] != "unknown" for layer in self.layers)
-        self.module = None if known else copy.deepcopy(module).cpu()
-        self.shares_weights = known and moments.mean.is_cpu  # then it follows the module's steps
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:
-        # Rows go through one by one: a product of many rounds differently for each row count.
-        x = (obs[:, None] - self.mean) / self.std
-        if self.clip < math.inf:
-            x = np.minimum(np.maximum(x, -self.clip), self.clip)
-        if self.module is not None:
-            with torch.no_grad():
-                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
-        for layer in self.layers:
-            if layer["kind"] == "linear":
-                x = x @ layer["weight"].T + layer["bias"]
-            else:
-                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
-        return x[:, 0]
-
-    def describe(self) -> dict[str, Any] | None:
-        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
-        return description if self.module is None else None
-
-
-def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
-    """Only exact types are known: a subclass or a hook may compute anything."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return [{"kind": "unknown"}]
-    if type(module) is nn.Sequential:
-        return [layer for child in module for layer in describe_layers(child)]
-    if type(module) is nn.Linear and module.bias is not None:
-        return [
-            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
-        ]
-    for name, activation in ACTIVATIONS.items():
-        if type(module) is activation and getattr(module, "alpha", 1) == 1:
-            return [{"kind": name}]
-    return [{"kind": "unknown"}]
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
-    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
-    flat.grad = torch.zeros_like(flat)
-    sizes = [parameter.numel() for parameter in parameters]
-    for parameter, data, grad in zip(
-        parameters, flat.split(sizes), flat.grad.split(sizes), strict=True
-    ):
-        parameter.data, parameter.grad = data.view_as(parameter), grad.view_as(parameter)
-    return flat
-
-
-def rate_tensor(device: torch.device) -> Tensor:
-    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
-    return torch.zeros((), device=device)
-
-
-def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
-    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
-    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
-    for vector in vectors:
-        vector.grad /= (norm / longest).clamp(min=1)
-    return norm
-
-
 def interpolate(schedule: Sequence[float], progress: float) -> float:
     """A schedule's values are spread evenly over the run, and joined by straight lines."""
     return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
-
-
-def check_lr_schedule(schedule: Sequence[float]) -> None:
-    if schedule and max(schedule) <= 0.01:
-        raise RunError("--lr_schedule holds factors on the learning rate, such as 1 0.1, not rates")
 
 
 def stretch(unit: Any, low: Any, high: Any) -> Any:
@@ -932,12 +877,143 @@ def stretch(unit: Any, low: Any, high: Any) -> Any:
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary = {}
+    summary: list[Tensor] = []
     for tag in history[0]:
-        values = torch.stack([figures[tag] for figures in history]).float()
+        values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary[tag] = reduce().item()
-    return summary
+        summary.append(reduce().to(summary[0].device) if summary else reduce())
+    return dict(zip(history[0], torch.stack(summary).tolist(), strict=True))  # one wait for a GPU
+
+
+def parameters_but(module: nn.Module, others: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    taken = set(others)
+    return [parameter for parameter in module.parameters() if parameter not in taken]
+
+
+def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    flat: Any = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    flat.grad = torch.zeros_like(flat)
+    sizes = [parameter.numel() for parameter in parameters]
+    pieces = zip(parameters, flat.split(sizes), flat.grad.split(sizes), strict=True)
+    flat.views = [(each, data.view_as(each), grad.view_as(each)) for each, data, grad in pieces]
+    for parameter, data, grad in flat.views:
+        parameter.data, parameter.grad = data, grad
+    return flat
+
+
+def gather(vectors: Iterable[Tensor]) -> None:
+    """Bring back into flat vectors what an edit has cut from them, as Module.zero_grad does."""
+    for parameter, data, grad in (view for each in vectors for view in getattr(each, "views", [])):
+        if parameter.grad is not grad:
+            parameter.grad = grad.zero_() if parameter.grad is None else grad.copy_(parameter.grad)
+        if parameter.data_ptr() != data.data_ptr():
+            parameter.data = data.copy_(parameter.data)
+
+
+def flat_optimizer(
+    args: Args, vectors: Sequence[Tensor], kind: Any = None, **options: Any
+) -> torch.optim.Optimizer:
+    """Adam, or another kind, with a group for each flat vector."""
+
+    def zero_grad(set_to_none: bool = True) -> None:  # None would cut the views
+        gather(vectors)
+        kept_zero_grad(set_to_none=False)
+
+    kind = kind or partial(torch.optim.Adam, fused=True)
+    groups = [{"params": vector, "lr": rate_tensor(vector.device)} for vector in vectors]
+    optimizer = kind(groups, capturable=args.cuda_graphs and vectors[0].is_cuda, **options)
+    optimizer.register_step_pre_hook(lambda *_: gather(vectors))
+    kept_zero_grad, optimizer.zero_grad = optimizer.zero_grad, zero_grad
+    return optimizer
+
+
+def rate_tensor(device: torch.device) -> Tensor:
+    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
+    return torch.zeros((), device=device)
+
+
+def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
+    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
+    gather(vectors)
+    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
+    for vector in vectors:
+        vector.grad /= (norm / longest).clamp(min=1)
+    return norm
+
+
+class Descent:
+    """Adam on some parameters, with their own rate and gradient limit."""
+
+    def __init__(
+        self,
+        args: Args,
+        parameters: Iterable[nn.Parameter],
+        rate: float | None,
+        limit: float | None,
+    ) -> None:
+        self.rate, self.limit = args.learning_rate if rate is None else rate, limit
+        self.weights = flatten_parameters(parameters)
+        self.optimizer = flat_optimizer(args, [self.weights])
+
+    def scale_rate(self, factor: float) -> None:
+        self.optimizer.param_groups[0]["lr"].fill_(self.rate * factor)
+
+    def step(self) -> None:
+        if self.limit is not None:
+            clip_gradient([self.weights], self.limit)
+        self.optimizer.step()
+        self.weights.grad.zero_()  # type: ignore[union-attr]
+
+
+class StackedLinear(nn.Module):
+    """One linear layer of each of several critics, computed in one product."""
+
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear starts
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
+        if len(x) < len(self.weight):  # only the first are asked
+            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[nn.Module]:
+    """Gradients pass through the module, and none is computed for its weights."""
+    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in learning:
+        parameter.requires_grad = False
+    try:
+        yield module
+    finally:
+        for parameter in learning:
+            parameter.requires_grad = True
+
+
+def allocate_rows(args: Args, width: int, device: torch.device) -> Tensor:
+    steps = math.ceil(min(args.buffer_size, args.total_time_steps) / args.num_envs)
+    shape = steps * args.num_envs, width
+    if device.type == "cpu":
+        check_memory(4 * math.prod(shape), "--buffer_size")
+    return torch.empty(shape, device=device)  # a page costs nothing until it is written
+
+
+def to_pieces(rows: Tensor) -> list[np.ndarray]:
+    """Pieces of 64 MB. Saving them takes no copy of a CPU buffer."""
+    return [to_numpy(piece) for piece in rows.split(math.ceil(2**24 / rows.shape[1]))]
+
+
+def from_pieces(rows: Tensor, pieces: list[Tensor]) -> None:
+    start = 0
+    while pieces:  # each piece is freed as it moves, so nothing is held twice
+        piece = pieces.pop(0)
+        rows[start : start + len(piece)] = piece
+        start += len(piece)
 
 
 class CudaGraph:
@@ -963,6 +1039,220 @@ class CudaGraph:
             recorded.copy_(tensor)
         self.graph.replay()
         return {tag: tensor.clone() for tag, tensor in self.outputs.items()}
+
+
+def as_graph(args: Args, device: torch.device, step: Callable[..., Any]) -> Callable[..., Any]:
+    """With --cuda_graphs, a graph of `step` for each value of the plain arguments that it starts
+    with. The others are tensors."""
+    graphs: dict[Any, CudaGraph] = {}
+
+    def replay(*inputs: Any) -> dict[str, Tensor]:
+        plain = tuple(each for each in inputs if not isinstance(each, Tensor))
+        if plain not in graphs:
+            graphs[plain] = CudaGraph(partial(step, *plain))
+        return graphs[plain](*inputs[len(plain) :])
+
+    return replay if args.cuda_graphs and device.type == "cuda" else step
+
+
+# Playing: Agent.act, and its twin in NumPy
+
+
+class Network:
+    """A normaliser and a module in NumPy, where a few rows cost far less than in torch."""
+
+    def __init__(self, moments: Moments, module: nn.Module) -> None:
+        self.read(moments)
+        self.layers = describe_layers(module)  # on the CPU, these share the module's memory
+        self.module: nn.Module | None = None
+        with suppress(Exception), torch.no_grad():
+            obs = self.mean + self.std * np.cos(np.arange(len(self.mean), dtype=np.float32))[None]
+            outputs, rows = self(obs), torch.as_tensor(obs, device=moments.mean.device)
+            if self.agrees(obs, outputs, to_numpy(module(moments(rows)))):
+                return
+        self.module = module if moments.mean.is_cpu else copy.deepcopy(module).cpu()
+
+    def read(self, moments: Moments) -> None:
+        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
+        self.clip, self.merges = float(moments.clip), moments.merges
+
+    def normalise(self, obs: np.ndarray) -> np.ndarray:
+        x = (obs - self.mean) / self.std
+        return np.minimum(np.maximum(x, -self.clip), self.clip) if self.clip < math.inf else x
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        # Rows go through one by one: a product of many rounds differently for each row count.
+        x = self.normalise(obs[:, None])
+        if self.module is not None:
+            with torch.no_grad():
+                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
+        for layer in self.layers:
+            if layer["kind"] == "linear":
+                x = x @ layer["weight"].T + layer["bias"]
+            else:
+                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
+        return x[:, 0]
+
+    def agrees(self, obs: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> bool:
+        """To within rounding, which grows with the inputs."""
+        slack = 1e-3 + 1e-5 * np.abs(self.normalise(obs)).max()
+        return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, slack, equal_nan=True)
+
+    def describe(self) -> dict[str, Any] | None:
+        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
+        return description if self.module is None else None
+
+
+def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
+    """Only exact types are known: a subclass may compute anything."""
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in describe_layers(child)]
+    if type(module) is nn.Linear and module.bias is not None:
+        return [
+            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
+        ]
+    for name, activation in ACTIVATIONS.items():
+        if type(module) is activation and getattr(module, "alpha", 1) == 1:
+            return [{"kind": name}]
+    return [{"kind": "unknown"}]
+
+
+class CheckedPolicy:
+    """The agent as it is now, on the CPU: what training and evaluations play.
+
+    Agent.act defines it. A twin in NumPy plays in its place for as long as the two agree, and only
+    a twin can be described in a policy file. Policy, below, is the twin: it never needs an edit.
+    """
+
+    network: Network
+
+    def __init__(self, agent: Agent) -> None:
+        on_cpu = all(parameter.is_cpu for parameter in agent.parameters())
+        self.agent: Any = agent if on_cpu else copy.deepcopy(agent).cpu()
+        self.notes, self.calls = vars(agent), 0  # where all of an agent's policies keep the verdict
+        if "has_twin" not in self.notes:
+            self.notes["has_twin"] = True
+            if not self.agrees_on_random_weights():
+                self.drop_twin()
+        self.has_twin = self.notes["has_twin"]
+        if self.has_twin:
+            self.build_twin(self.agent)
+
+    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        if self.has_twin:
+            actions, self.calls = self.twin(obs, noise), self.calls + 1
+            if self.calls % 100 != 1 or self.agent is None or self.confirm(obs, noise, actions):
+                return actions
+        noises = [None] * len(obs) if noise is None else noise[:, None]
+        rows = zip(obs[:, None], noises, strict=True)
+        return np.concatenate([self.through_torch(self.agent, *row) for row in rows])
+
+    def through_torch(self, agent: Agent, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        training = [module for module in agent.modules() if module.training]
+        try:
+            for module in training:
+                vars(module)["training"] = False
+            with torch.no_grad():
+                return to_numpy(self.act(agent, torch.tensor(obs), noise))
+        finally:
+            for module in training:
+                vars(module)["training"] = True
+
+    def confirm(self, obs: np.ndarray, noise: np.ndarray | None, actions: np.ndarray) -> bool:
+        """Whether the twin's actions were the agent's. If not, it plays no more."""
+        if not self.network.agrees(obs, actions, self.through_torch(self.agent, obs, noise)):
+            self.drop_twin()
+        return self.has_twin
+
+    def agrees_on_random_weights(self) -> bool:
+        """A new agent's outputs are near zero, where most edits make no difference."""
+        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            agent = copy.deepcopy(self.agent)
+            for bias in [0.3, 3.0, 10.0] * 2:
+                for each in agent.parameters():
+                    each.normal_(0, each.shape[-1] ** -0.5 if each.ndim > 1 else bias)
+                for moments in (each for each in agent.modules() if isinstance(each, Moments)):
+                    moments.mean.normal_()
+                    moments.var.uniform_(0.5, 2)
+                self.build_twin(agent)
+                obs = torch.randn(16, len(self.network.mean)) * torch.logspace(-1, 1, 16)[:, None]
+                rows, noise = obs.numpy(), self.draw_noise(16)
+                pair = self.twin(rows, noise), self.through_torch(agent, rows, noise)
+                description = self.describe_twin()
+                has_gaps = None in [*description["networks"], *description.values()]
+                if has_gaps or not self.network.agrees(rows, *pair):
+                    return False
+            return True
+        return False
+
+    def drop_twin(self) -> None:
+        if self.notes["has_twin"]:
+            say(
+                "Agent.act is not what its NumPy twin computes, so it plays through torch, which "
+                "is slower. Its policy files hold the weights: use rl-play --use_script."
+            )
+        self.has_twin = self.notes["has_twin"] = False
+
+    def describe(self) -> dict[str, Any]:
+        """This policy's part of the policy file."""
+        return self.describe_twin() if self.has_twin else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker gets: the twin, or else the agent."""
+        agent = None if self.has_twin else copy.deepcopy(self.agent)
+        return vars(self) | {"agent": agent, "notes": {}}
+
+    def act(self, agent: Any, obs: Tensor, noise: np.ndarray | None) -> Tensor:
+        zeros = torch.zeros(len(obs), self.noise_size)
+        return agent.act(obs, zeros if noise is None else torch.tensor(noise))
+
+    def draw_noise(self, *shape: int) -> np.ndarray:
+        return torch.randn(*shape, self.noise_size).numpy()
+
+    noise_size: int
+    build_twin: Callable[..., None]
+    twin: Callable[..., np.ndarray]
+    describe_twin: Callable[..., dict[str, Any]]
+
+
+class Policy(CheckedPolicy):
+    def __init__(self, agent: Agent) -> None:
+        self.space, self.noise_size = agent.action_space, gym.spaces.flatdim(agent.action_space)
+        super().__init__(agent)
+
+    def build_twin(self, agent: Agent) -> None:
+        self.network = Network(agent.obs_moments, agent.actor)
+
+    def twin(self, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        mean, log_std = self.network(obs).reshape(len(obs), 2, -1).swapaxes(0, 1)
+        std = np.exp(log_std.clip(*LOG_STD_RANGE))
+        return np.tanh(mean if noise is None else mean + std * noise)
+
+    def describe_twin(self) -> dict[str, Any]:
+        head = {"kind": "squash", "key": None, "low": self.space.low, "high": self.space.high}
+        head["log_std_range"] = LOG_STD_RANGE
+        return {"networks": [self.network.describe()], "heads": [head]}
+
+
+def up_to_date(policy: Policy | None, agent: Agent) -> Policy:
+    """On the CPU a policy shares the agent's weights. From a GPU they come in one transfer."""
+    if policy is None:
+        return Policy(agent)
+    ours, moments = policy.agent, agent.obs_moments
+    rested = vars(agent).get("actor_rested") and ours.obs_moments.merges == moments.merges
+    if ours is not agent and not rested:
+        names = ["actor", "obs_moments"] if policy.has_twin else [""]  # torch may read any part
+        modules = [[each.get_submodule(name) for name in names] for each in (ours, agent)]
+        targets, sources = ([x for m in each for x in m.state_dict().values()] for each in modules)
+        joined = torch.cat([source.flatten().double() for source in sources]).cpu()
+        for target, piece in zip(targets, joined.split([x.numel() for x in targets]), strict=True):
+            target.copy_(piece.view_as(target))
+        for target, source in zip(ours.modules(), agent.modules(), strict=True):
+            vars(target).update({k: v for k, v in vars(source).items() if type(v) in (int, float)})
+    if policy.has_twin and policy.network.merges != moments.merges:
+        policy.network.read(ours.obs_moments)
+    return policy
 
 
 # Envs
@@ -991,6 +1281,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
 
 
+def to_env_action(space: Any, action: np.ndarray) -> Any:
+    return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
+
+
 def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
     """Half the cost of np.clip, which counts at every step."""
     return np.minimum(
@@ -1013,6 +1307,14 @@ class Env:
         if not self.obs_space.is_np_flattenable:
             raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
+
+    @property
+    def wrappers(self) -> list[str]:
+        names, env = [], self.env
+        while isinstance(env, gym.Wrapper):
+            names.append(type(env).__name__)
+            env = env.env
+        return names
 
     def reset(self, seed: int) -> None:
         self.length, self.score = 0, 0.0
@@ -1081,16 +1383,45 @@ class TrainingEnv(Env):
         """Replay the saved episode, and tell whether it goes on."""
         self.episodes, self.past_steps = state["episodes"], state["past_steps"]
         self.restart()
-        for action in state["actions"].numpy():
-            if self.step(action)[-1]:
+        for action in np.asarray(state["actions"]):
+            *_, ended = self.step(action)
+            if ended:
                 break
-        if self.length == state["length"] and np.array_equal(self.obs, state["obs"].numpy()):
+        if self.length == state["length"] and np.array_equal(self.obs, state["obs"]):
             return True
         cause = "is too long to replay" if state["length"] > LONGEST_EPISODE else "does not repeat"
         say(f"The episode of env {self.index} {cause}, so a new one starts: resuming is not exact.")
         self.length = state["length"]
         self.next_episode()
         return False
+
+
+class EnvList(list[TrainingEnv]):
+    """Envs that are stepped together."""
+
+    def __init__(self, args: Args, indices: Iterable[int]) -> None:
+        super().__init__(TrainingEnv(args, index) for index in indices)
+
+    def observe(self) -> np.ndarray:
+        return np.array([env.obs for env in self])
+
+    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
+        """The four columns of Env.step, and the episodes that ended. New ones have then begun."""
+        outcomes = [env.step(action) for env, action in zip(self, actions, strict=True)]
+        next_obs, rewards, terminated, ended = zip(*outcomes, strict=True)
+        episodes = [env.next_episode() for env, end in zip(self, ended, strict=True) if end]
+        return next_obs, rewards, terminated, ended, episodes
+
+    def save(self) -> list[dict[str, Any]]:
+        return [env.state_dict() for env in self]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        for env in self:
+            env.load_state_dict(states[env.index])
+
+    def close(self) -> None:
+        for env in self:
+            env.close()
 
 
 def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[list[float], ...]:
@@ -1125,26 +1456,25 @@ def set_up_torch(args: Args) -> torch.device:
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
     # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
     torch.empty(30 * 2**20, dtype=torch.uint8)
+    if args.cuda and getattr(args, "can_use_gpu", True) and torch.cuda.is_available():
+        return set_up_gpu(args)
+    return torch.device("cpu")
+
+
+def set_up_gpu(args: Args) -> torch.device:
+    # cuBLASLt may read a bias as if it were aligned to 16 bytes, and a flat vector's views are not.
+    os.environ.setdefault("DISABLE_ADDMM_CUDA_LT", "1")
+    if args.torch_deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False  # a kernel a tensor
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
-def count_weights(env: Env, sizes: Sequence[int]) -> int:
-    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
-
-
-def check_memory(needed: int, flags: str) -> None:
-    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
-        return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    if needed > memory:
-        raise RunError(
-            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
-            f"{memory / 1e9:,.1f} GB: lower {flags}"
-        )
+    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+    try:
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:  # such as a build of torch that has no kernels for this card
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"torch finds a GPU and cannot use it ({cause}): add --no_cuda") from error
+    return torch.device("cuda")
 
 
 # Files
@@ -1225,6 +1555,13 @@ def find_initial_file(args: Args) -> Path | None:
     raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
 
 
+def import_extra(module: str, needed_by: str) -> Any:
+    try:
+        return __import__(module)
+    except ImportError as error:
+        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+
+
 # The run folder
 
 SCRIPT = Path(__file__).read_text(encoding="utf-8")
@@ -1243,6 +1580,10 @@ def learning_settings(args: Args) -> dict[str, Any]:
 
 def digest(*things: Any) -> str:
     return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def script_name() -> str:
+    return f"script-{digest(SCRIPT)}.py"
 
 
 def experiment_hash(args: Args) -> str:
@@ -1304,7 +1645,7 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
     for name, value in learning_settings(args).items():
         if value != before[name] and not (name == "total_time_steps" and longer):
             raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
-    if config["script"] != f"script-{digest(SCRIPT)}.py":
+    if config["script"] != script_name():
         say(f"Warning: the script has changed since this run's {folder / config['script']}")
     if not (folder / "result.json").exists():
         return None
@@ -1321,7 +1662,7 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
         git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
         commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or None
     versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    script = f"script-{digest(SCRIPT)}.py"
+    script = script_name()
     config = {
         "format": FORMAT,
         "algorithm": ALGORITHM,
@@ -1337,6 +1678,9 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
     write_text(folder / script, SCRIPT)
 
 
+# Curves, evaluations and checkpoints
+
+
 @dataclass
 class Progress:
     steps: int = 0
@@ -1344,23 +1688,169 @@ class Progress:
     steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
     steady_seconds: float = 0.0
     episodes: list[Any] = field(default_factory=list)  # [step, return] over the last tenth
-    evaluations: list[Any] = field(default_factory=list)  # [step, mean, deviation]
+    evaluations: list[Any] = field(default_factory=list)  # [step, mean, std]
     event_sizes: dict[str, int] = field(default_factory=dict)
 
 
+class Curves(ExitStack):
+    """The TensorBoard file, and its mirror at Weights & Biases."""
+
+    def __init__(self, args: Args, folder: Path) -> None:
+        super().__init__()
+        # Records are written directly: SummaryWriter costs several times as much for each point.
+        name = f"events.out.tfevents.{time.time_ns()}"
+        self.file = self.enter_context(closing(RecordWriter((folder / name).open("wb"))))
+        self.write(file_version="brain.Event:2")
+        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
+        self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        self.tracker = None
+        if args.track:
+            options = {"name": str(folder), "group": experiment_hash(args), "config": asdict(args)}
+            wandb = import_extra("wandb", "--track")
+            self.tracker = self.enter_context(wandb.init(dir=folder, **options))
+            self.tracker.define_metric("*", step_metric="global_step")
+
+    def write(self, **content: Any) -> None:
+        self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
+        self.write(step=step, summary=Summary(value=values))
+        if self.tracker:
+            self.tracker.log(metrics | {"global_step": step})
+
+
+class Evaluator:
+    """Evaluations and policy files."""
+
+    def __init__(self, run: "Run", make_policy: Callable[[Any], Any], agent: Agent) -> None:
+        self.run, self.make_policy, self.agent = run, make_policy, agent
+
+    def evaluate(self) -> None:
+        run, earlier = self.run, self.run.progress.evaluations
+        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+            torch.default_generator.manual_seed(0)
+            had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
+            scores, successes = evaluate(run.args, policy)
+        if had_twin and not policy.has_twin:  # so some of those actions were not the agent's
+            return self.evaluate()
+        mean = float(np.mean(scores))
+        run.log({"eval/episodic_return": mean}, run.steps)
+        if successes:
+            run.log({"eval/success_rate": float(np.mean(successes))}, run.steps)
+        names = ["policy.pt"] + ["best_policy.pt"] * all(mean > best for _, best, _ in earlier)
+        names += [f"policies/step_{run.steps}.pt"] * run.args.keep_policies
+        earlier.append([run.steps, mean, float(np.std(scores))])
+        self.save_policy(*names)
+
+    def save_policy(self, *names: str) -> None:
+        run, args = self.run, self.run.args
+        content = self.make_policy(self.agent).describe()
+        content |= {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
+        content |= {"steps": run.steps, "agent": self.agent.state_dict(), "script": script_name()}
+        content["wrappers"] = run.env.wrappers if hasattr(run, "env") else []
+        for step, mean, _ in run.progress.evaluations[-1:]:
+            if step == run.steps:
+                content |= {"eval_return": mean, "eval_episodes": args.eval_episodes}
+        for name in names:
+            save(run.folder / name, content)
+
+
+class Checkpoints:
+    """Saves and loads the parts of a run: anything with state_dict and load_state_dict."""
+
+    def __init__(self, run: "Run", parts: dict[str, Any]) -> None:
+        self.run, self.parts, self.path = run, parts, run.folder / "checkpoint.pt"
+        for name, descent in getattr(parts.get("learner"), "descents", {}).items():
+            parts[f"{name}_optimizer"] = descent.optimizer
+        self.due = time.perf_counter() + (run.args.checkpoint_secs or math.inf)
+
+    def save(self) -> None:
+        run, start = self.run, time.perf_counter()
+        if not run.args.checkpoint_secs:
+            return
+        run.curves.file.flush()
+        events = run.folder.glob("events.out.tfevents.*")
+        run.progress.event_sizes = {file.name: file.stat().st_size for file in events}
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        run.evaluator.save_policy("policy.pt")
+        state |= {"progress": vars(run.progress), "rng": torch.get_rng_state()}
+        state["cuda_rng"] = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
+        save(self.path, state | {"has_twin": vars(self.parts["agent"]).get("has_twin", True)})
+        end = time.perf_counter()
+        self.due = end + max(run.args.checkpoint_secs, 50 * (end - start))  # under 2% of the time
+
+    def load(self) -> None:
+        run, state = self.run, load(self.path)
+        for name, part in self.parts.items():
+            restore(part, state.pop(name), self.path)
+        if not state.get("has_twin", True):
+            vars(self.parts["agent"])["has_twin"] = False
+        run.progress = Progress(**state["progress"])
+        torch.set_rng_state(state["rng"])
+        if run.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
+        (run.folder / "result.json").unlink(missing_ok=True)
+        for file in run.folder.glob("events.out.tfevents.*"):  # later points will be logged again
+            if file.name in run.progress.event_sizes:
+                os.truncate(file, min(run.progress.event_sizes[file.name], file.stat().st_size))
+            else:
+                file.unlink()
+
+
+class Stop:
+    """Notes a signal, so that the run can save before it ends."""
+
+    number, time = 0, math.inf
+
+    def listen(self, stack: ExitStack) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                stack.callback(signal.signal, number, signal.signal(number, self.request))
+
+    def request(self, number: int, frame: object) -> None:
+        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
+        if number == signal.SIGINT and time.perf_counter() > self.time + 1:
+            raise KeyboardInterrupt
+        self.number, self.time = number, time.perf_counter()
+
+    def exit(self) -> NoReturn:
+        raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+
+
+# The run
+
+
+@contextmanager
+def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> Iterator["Run"]:
+    """Its folder is first touched by Run.start, so a mistake before that leaves nothing behind."""
+    with ExitStack() as stack:
+        workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
+        run = stack.push(Run(args, set_up_torch(args)))
+        with closing(Env(args)) as env:
+            check_settings(args, env)
+        run.env, run.workers = env, workers
+        yield run
+
+
 class Run(ExitStack):
-    """A run's folder, curves, evaluations and checkpoints."""
+    """Counts a run's steps, and calls on its curves, evaluator and checkpoints when it is time."""
+
+    env: Env  # closed: it tells the spaces
+    workers: Any
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.folder = args, device, run_folder(args)
-        self.progress, self.stop_signal, self.stop_time = Progress(), 0, math.inf
-        self.clock = self.saved_at = time.perf_counter()
-        self.save_every = args.checkpoint_secs or math.inf
-        self.wandb = import_extra("wandb", "--track") if args.track else None
-        self.has_policy_file = True
+        self.progress, self.stop, self.clock = Progress(), Stop(), time.perf_counter()
+        self.request_stop = self.stop.request
+        if args.track:
+            import_extra("wandb", "--track")
 
     def __enter__(self) -> Self:
+        """Take the folder. If its run has finished, `result` is set, and there is no more room."""
         with ExitStack() as unless_refused:
             unless_refused.callback(lock_folder(self.folder).close)
             self.result = check_folder(self.args, self.folder)
@@ -1381,14 +1871,19 @@ class Run(ExitStack):
     def start(self, make_policy: Callable[[Any], Any], **parts: Any) -> None:
         """Open the run. Checkpoints hold `parts`: anything with state_dict and load_state_dict."""
         args, folder = self.args, self.folder
-        self.make_policy, self.parts = make_policy, parts
-        if args.resume and (folder / "checkpoint.pt").exists():
-            self.load_checkpoint(folder / "checkpoint.pt")
+        if not hasattr(self, "result"):
+            self.__enter__()
+        if self.result:
+            return
+        self.evaluator = Evaluator(self, make_policy, parts["agent"])
+        self.checkpoints = Checkpoints(self, parts)
+        if args.resume and self.checkpoints.path.exists():
+            self.checkpoints.load()
         else:
             for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
                 file.unlink()
         write_config(args, folder, self.device)
-        self.open_curves()
+        self.curves = self.enter_context(Curves(args, folder))
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
@@ -1397,38 +1892,14 @@ class Run(ExitStack):
         self.bar = self.enter_context(
             tqdm(total=args.total_time_steps, initial=self.steps, **style)
         )
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                self.callback(signal.signal, number, signal.signal(number, self.request_stop))
+        self.stop.listen(self)
         self.lap()
-
-    def open_curves(self) -> None:
-        # Records are written directly: SummaryWriter costs several times as much for each point.
-        name = f"events.out.tfevents.{time.time_ns()}"
-        self.events = self.enter_context(closing(RecordWriter((self.folder / name).open("wb"))))
-        self.write_event(file_version="brain.Event:2")
-        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(self.args).items())
-        self.write_event(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
-        if self.wandb:
-            group, config = experiment_hash(self.args), asdict(self.args)
-            options = {"name": str(self.folder), "group": group, "config": config}
-            self.tracker = self.enter_context(self.wandb.init(dir=self.folder, **options))
-            self.tracker.define_metric("*", step_metric="global_step")
-
-    def write_event(self, **content: Any) -> None:
-        self.events.write(Event(wall_time=time.time(), **content).SerializeToString())
-
-    def log(self, figures: dict[str, float], step: int) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
-        self.write_event(step=step, summary=Summary(value=values))
-        if self.wandb:
-            self.tracker.log(figures | {"global_step": step})
 
     def has_room_for(self, steps: int) -> bool:
         goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
         if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
             return False
-        return self.steps + steps <= self.args.total_time_steps
+        return not self.result and self.steps + steps <= self.args.total_time_steps
 
     def advance(
         self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
@@ -1449,10 +1920,13 @@ class Run(ExitStack):
         self.bar.update(self.steps - self.bar.n)
         if every and self.steps // every > (self.steps - steps) // every:
             self.evaluate()
-        self.events.flush()
+        self.curves.file.flush()
         self.stop_if_asked()
-        if self.clock - self.saved_at >= self.save_every:
+        if self.clock >= self.checkpoints.due:
             self.save_checkpoint()
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        self.curves.log(figures, step)
 
     def log_episodes(self, episodes: Sequence[Episode]) -> None:
         recent = self.progress.episodes
@@ -1474,85 +1948,29 @@ class Run(ExitStack):
         return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
 
     def evaluate(self) -> None:
-        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
-            torch.default_generator.manual_seed(0)
-            scores, successes = evaluate(self.args, self.make_policy(self.parts["agent"]))
-        mean, earlier = float(np.mean(scores)), self.progress.evaluations
-        self.log({"eval/episodic_return": mean}, self.steps)
-        if successes:
-            self.log({"eval/success_rate": float(np.mean(successes))}, self.steps)
-        self.save_policy("policy.pt")
-        if all(mean > best for _, best, _ in earlier):
-            self.save_policy("best_policy.pt")
-        if self.args.keep_policies:
-            self.save_policy(f"policies/step_{self.steps}.pt")
-        earlier.append([self.steps, mean, float(np.std(scores))])
+        self.evaluator.evaluate()
         self.lap()
 
-    def save_policy(self, name: str) -> None:
-        agent, args = self.parts["agent"], self.args
-        policy = self.make_policy(agent).describe()
-        if None not in [*policy["networks"], *policy.values()]:
-            task = {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
-            origin = {"steps": self.steps, "agent": agent.state_dict()}
-            save(self.folder / name, task | policy | origin)
-        elif self.has_policy_file:
-            self.has_policy_file = False
-            say("The policy format cannot describe this actor, so no policy file is written.")
-
     def save_checkpoint(self) -> None:
-        if not self.args.checkpoint_secs:
-            return
-        self.events.flush()
-        events = self.folder.glob("events.out.tfevents.*")
-        self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
-            raise RunError("the weights are NaN or infinite: try a lower learning rate")
-        state |= {"progress": vars(self.progress), "rng": torch.get_rng_state()}
-        state["cuda_rng"] = torch.cuda.get_rng_state() if self.device.type == "cuda" else None
-        self.save_policy("policy.pt")
-        save(self.folder / "checkpoint.pt", state)
-        self.save_every = max(self.args.checkpoint_secs, 50 * self.lap())  # under 2% of the time
-        self.saved_at = self.clock
-
-    def load_checkpoint(self, path: Path) -> None:
-        state = load(path)
-        for name, part in self.parts.items():
-            restore(part, state.pop(name), path)
-        self.progress = Progress(**state["progress"])
-        torch.set_rng_state(state["rng"])
-        if self.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"])
-        (self.folder / "result.json").unlink(missing_ok=True)
-        for file in self.folder.glob("events.out.tfevents.*"):  # later points will be logged again
-            if file.name in self.progress.event_sizes:
-                os.truncate(file, min(self.progress.event_sizes[file.name], file.stat().st_size))
-            else:
-                file.unlink()
-
-    def request_stop(self, number: int, frame: object) -> None:
-        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
-        if number == signal.SIGINT and time.perf_counter() > self.stop_time + 1:
-            raise KeyboardInterrupt
-        self.stop_signal, self.stop_time = number, time.perf_counter()
+        self.checkpoints.save()
+        self.lap()
 
     def stop_if_asked(self) -> None:
-        if self.stop_signal:
+        if self.stop.number:
             self.save_checkpoint()
             self.bar.close()
             advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
             say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-            if self.stop_signal == signal.SIGINT:
-                raise KeyboardInterrupt
-            sys.exit(128 + self.stop_signal)
+            self.stop.exit()
 
     def finish(self) -> dict[str, Any]:
+        if self.result:
+            return self.result
         progress = self.progress
         if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
             self.evaluate()
         self.save_checkpoint()
-        self.events.flush()
+        self.curves.file.flush()
         scores = [score for step, score in progress.episodes if step > 0.9 * self.steps]
         scores = scores or [score for _, score in progress.episodes]
         result = {
@@ -1575,13 +1993,6 @@ class Run(ExitStack):
         say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
 
 
-def import_extra(module: str, needed_by: str) -> Any:
-    try:
-        return __import__(module)
-    except ImportError as error:
-        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
-
-
 # The command line
 
 
@@ -1595,7 +2006,6 @@ def build_parser() -> Parser:
     layout = argparse.RawDescriptionHelpFormatter
     parser = Parser(usage="%(prog)s [flags]", description=__doc__, formatter_class=layout)
     parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e3 is a value
     group: Any = parser
     defaults = asdict(Args())
     for setting in fields(Args):
@@ -1649,6 +2059,7 @@ def convert(text: Any, kind: Any, low: float, high: float) -> Any:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     words = sys.argv[1:] if argv is None else map(str, argv)
     words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
+    words = [re.sub(r"^(?=-\.?\d)", " ", word) for word in words]  # argparse takes -1e3 for a flag
     given, unknown = build_parser().parse_known_args(words)
     settings = {setting.name: setting for setting in fields(Args)}
     if unknown:
@@ -1658,6 +2069,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     values = {}
     for name, text in vars(given).items():
         low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+        text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
         try:
             values[name] = convert(text, settings[name].type, low, high)
         except ValueError as error:

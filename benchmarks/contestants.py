@@ -88,7 +88,7 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
         clock.count_as("hindsight", script.HindsightBuffer, "sample")
         clock.count_as("hindsight", script.HindsightCollector, "step")
         clock.count_as("hindsight", script.Collector, "step", -1)
-        clock.count_as("hindsight", script.Policy, "__init__")
+        clock.count_as("hindsight", script.Network, "read")  # of the moving normaliser
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
         flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []

@@ -11,10 +11,10 @@ from pathlib import Path
 FAMILIES = [{"spo_continuous.py", "ppo_continuous.py"}, {"sac.py", "td3.py"}, {"ars.py"}]
 SCRIPTS = sorted(set().union(*FAMILIES))
 OWN = {
-    *("ALGORITHM", "Args", "Agent", "Batch", "compute_loss"),
+    *("ALGORITHM", "Args", "Agent", "Batch", "compute_loss", "critic_loss", "actor_loss"),
     *("Policy", "to_env_action", "Collector", "Learner", "train", "check_settings"),
 }
-SHARED_IN_A_FAMILY = {"flag"}
+SHARED_IN_A_FAMILY = {"flag", "value_loss"}
 
 
 def is_shared(name: str, first: str, second: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runtools.cli import ToolError, need
-from runtools.policy import Policy, count_outputs
+from runtools.policy import Policy, ScriptPolicy, count_outputs
 
 
 class Graph:
@@ -62,6 +62,8 @@ class Graph:
 
 
 def build(policy: Policy) -> bytes:
+    if isinstance(policy, ScriptPolicy):
+        return policy.source.to_onnx()
     graph = Graph()
     outputs = graph.network(policy.networks[0])
     if policy.gate:

@@ -20,9 +20,8 @@ from tqdm import trange
 
 from runtools import dataset, video
 from runtools.cli import Parser, ToolError, need, run_command, whole_number
-from runtools.envs import make_env
 from runtools.export import export
-from runtools.policy import Policy, load
+from runtools.policy import USE_SCRIPT, Policy, load
 
 LONGEST_EPISODE = 100_000  # as in the scripts' evaluations
 
@@ -38,6 +37,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("policy").add_argument
     add("run", type=Path, help="a run folder or a policy file")
     add("--best", action="store_true", help="the folder's best policy, in place of its latest")
+    add("--use_script", action="store_true", help="run the folder's script, for an edited agent")
     add("--stochastic", action="store_true", help="sample actions (SPO, PPO and SAC)")
     add = parser.add_argument_group("episodes").add_argument
     add("--episodes", type=whole_number(1), help="default: as in the run's evaluations, or 10")
@@ -71,6 +71,27 @@ def check_outputs(args: argparse.Namespace) -> None:
         dataset.check_new_id(args.record)
 
 
+def check_wrappers(policy: Policy, env: Any) -> None:
+    missing = set(policy.wrappers)
+    while isinstance(env, gym.Wrapper):
+        missing, env = missing - {type(env).__name__}, env.env
+    if missing:
+        raise ToolError(f"the run's env had the wrapper {', '.join(sorted(missing))}: {USE_SCRIPT}")
+
+
+def compare_with_the_run(policy: Policy, returns: list[float]) -> None:
+    """For the episodes of its evaluation, played as they were then."""
+    stored, episodes = policy.evaluation
+    if episodes and episodes <= len(returns):
+        if not np.isclose(mean := np.mean(returns[:episodes]), stored, rtol=1e-4):
+            print(
+                f"Warning: these episodes gave {stored:,.6g} in the run, and give {mean:,.6g} now. "
+                "The env or a library has changed, the env does not repeat, or another CPU rounds "
+                "differently. If the script was edited, try --use_script.",
+                file=sys.stderr,
+            )
+
+
 def check_fit(policy: Policy, env: Any) -> None:
     policy.observation_space = env.observation_space
     size = gym.spaces.flatdim(env.observation_space)
@@ -100,8 +121,10 @@ def play_episode(
 
 def play(argv: Sequence[str]) -> dict[str, Any]:
     args = parse(argv)
-    policy = load(args.run, args.best)
     check_outputs(args)
+    if args.video:
+        video.choose_backend()  # before a script imports MuJoCo
+    policy = load(args.run, args.best, args.use_script)
     config = (args.run if args.run.is_dir() else args.run.parent) / "config.json"
     settings = read_settings(config) if config.exists() else {}
     if args.stochastic and not policy.can_sample:
@@ -109,13 +132,13 @@ def play(argv: Sequence[str]) -> dict[str, Any]:
     samples = args.stochastic or settings.get("stochastic_eval")
     generator = torch.Generator().manual_seed(args.seed) if samples else None
     options = (policy.env_kwargs if args.env_id in (None, policy.env_id) else {}) | args.env_kwargs
-    if args.video:
-        video.choose_backend()
     if args.video or args.render:
         options["render_mode"] = "rgb_array" if args.video else "human"
 
     with ExitStack() as stack:
-        env = stack.enter_context(closing(make_env(args.env_id or policy.env_id, **options)))
+        env = stack.enter_context(closing(policy.make_env(args.env_id or policy.env_id, **options)))
+        if not args.env_id:
+            check_wrappers(policy, env)
         check_fit(policy, env)
         film = args.video and video.Video(args.video, env, args.video_seconds, args.video_height)
         if film:
@@ -134,6 +157,8 @@ def play(argv: Sequence[str]) -> dict[str, Any]:
         if args.export:
             export(policy, args.export, [obs for each in kept[:10] for obs in each.observations])
 
+    if not (args.seed or args.stochastic or args.env_id or args.env_kwargs):
+        compare_with_the_run(policy, returns)
     mean, std = float(np.mean(returns)), float(np.std(returns))
     result: dict[str, Any] = {"mean_return": mean, "std_return": std, "returns": returns}
     text = f"Return {mean:,.1f} ± {std:,.1f} over {len(returns)} episodes"

@@ -21,8 +21,12 @@ import torch
 from runtools.cli import ToolError
 from runtools.envs import make_env
 from runtools.sb3 import describe_sb3
+from runtools.script import ScriptAgent
 
 FORMAT = 1
+USE_SCRIPT = (
+    "add --use_script (in Python, use_script=True), which runs the run's copy of the script"
+)
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
@@ -40,11 +44,16 @@ class Policy:
         self.networks, self.heads = to_numpy(content["networks"]), to_numpy(content["heads"])
         self.gate = to_numpy(content.get("gate"))
         self.obs_size = len(self.networks[0]["mean"])
+        self.wrappers = content.get("wrappers", [])  # of the env that it was trained on
+        self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
+
+    def make_env(self, env_id: str, **options: Any) -> gym.Env:
+        return make_env(env_id, **options)
 
     @cached_property
     def observation_space(self) -> gym.Space:
         """Only observations that are not arrays need it: they are flattened in its order."""
-        with closing(make_env(self.env_id, **self.env_kwargs)) as env:
+        with closing(self.make_env(self.env_id, **self.env_kwargs)) as env:
             return env.observation_space
 
     @property
@@ -60,7 +69,9 @@ class Policy:
         return flat
 
     def __call__(self, obs: Any, generator: torch.Generator | None = None) -> Any:
-        flat = self.flatten(obs)
+        return self.act(self.flatten(obs), generator)
+
+    def act(self, flat: np.ndarray, generator: torch.Generator | None) -> Any:
         expert = forward(self.gate, flat).argmax() if self.gate else 0
         outputs, parts = forward(self.networks[expert], flat), {}
         for head in self.heads:
@@ -70,6 +81,28 @@ class Policy:
         if None in parts:
             return parts[None]
         return tuple(parts[key] for key in sorted(parts)) if 0 in parts else parts
+
+
+class ScriptPolicy(Policy):
+    """A policy that acts, and makes its env, through its run's own copy of the script."""
+
+    def __init__(self, file: Path, content: dict[str, Any]) -> None:
+        self.source = source = ScriptAgent(file, content)
+        self.algorithm, self.heads = content["algorithm"], source.heads
+        self.env_id, self.env_kwargs = source.args.env_id, source.args.env_kwargs
+        self.observation_space, self.obs_size = source.env.obs_space, source.env.obs_size
+        self.wrappers = []
+        self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
+
+    @property
+    def can_sample(self) -> bool:
+        return self.algorithm in ("spo", "ppo", "sac") and hasattr(self.source.policy, "draw_noise")
+
+    def make_env(self, env_id: str, **options: Any) -> gym.Env:
+        return self.source.make_env(env_id, **options)
+
+    def act(self, flat: np.ndarray, generator: torch.Generator | None) -> Any:
+        return self.source.act(flat, generator)
 
 
 def count_outputs(head: dict[str, Any]) -> int:
@@ -116,8 +149,11 @@ def to_numpy(value: Any) -> Any:
     return value.numpy() if isinstance(value, torch.Tensor) else value
 
 
-def load(path: str | Path, best: bool = False) -> Policy:
-    """The policy in a file, or a run folder's latest or best one."""
+def load(path: str | Path, best: bool = False, use_script: bool = False) -> Policy:
+    """The policy in a file, or a run folder's latest or best one.
+
+    With `use_script`, the folder's copy of the script rebuilds the agent. That runs its code.
+    """
     file = Path(path).expanduser()
     if file.is_dir():
         file /= "best_policy.pt" if best else "policy.pt"
@@ -127,13 +163,19 @@ def load(path: str | Path, best: bool = False) -> Policy:
         raise ToolError(f"{file} does not exist: give a run's seed_<n> folder, or a policy file")
     try:
         content = torch.load(file, map_location="cpu", weights_only=True)
-        if content["format"] <= FORMAT:
+        is_newer = content["format"] > FORMAT
+        is_weights = "script" in content and "networks" not in content
+        if not (is_newer or is_weights or use_script):
             policy = Policy(content)
             policy(np.zeros(policy.obs_size))  # a part that is missing shows now
             return policy
     except Exception as error:
         raise ToolError(f"{file} is cut off, damaged or not a policy file") from error
-    raise ToolError(f"{file} has format {content['format']}: it needs a newer onefile-rl")
+    if is_newer:
+        raise ToolError(f"{file} has format {content['format']}: it needs a newer onefile-rl")
+    if not use_script:
+        raise ToolError(f"{file} holds the weights of an edited agent: {USE_SCRIPT}")
+    return ScriptPolicy(file, content)
 
 
 def from_sb3(

@@ -1,5 +1,6 @@
 """Small runs of any script, and ways to read what they stored."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -50,6 +51,20 @@ def settings(script, text="", **env_kwargs):
 
 def train(script, text="", **env_kwargs):
     return script.train(settings(script, "--run_dir run " + text, **env_kwargs))
+
+
+def edited(script, edits):
+    """A copy of a script, in which each key of `edits` is replaced by its value, once."""
+    source = Path(script.__file__).read_text()
+    for old, new in edits.items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    file = Path(f"edited_{script.digest(source)}.py").resolve()
+    file.write_text(source)
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    sys.modules[file.stem] = copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy
 
 
 def new_agent(script, text="", **env_kwargs):

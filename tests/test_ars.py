@@ -198,14 +198,15 @@ def test_two_experts_and_a_gate_solve_what_one_linear_policy_cannot():
     assert np.mean(ars.evaluate(args, ars.Policy(from_file))[0]) == result["eval_return"]
 
 
-def test_a_gate_that_the_format_cannot_describe_writes_no_policy_file(monkeypatch):
+def test_a_gate_that_the_format_cannot_describe_leaves_the_weights(monkeypatch):
     def edited(sizes, activation, plain=ars.perceptron):
         network = plain(sizes, activation)
         return network.insert(1, ars.nn.PReLU()) if len(sizes) > 2 else network
 
     monkeypatch.setattr(ars, "perceptron", edited)
     train(ars, "--num_experts 2")
-    assert "checkpoint.pt" in os.listdir("run") and "policy.pt" not in os.listdir("run")
+    assert "gate.network.1.weight" in read("run/policy.pt")["agent"]
+    assert "needs a policy file" in refusal(ars, flags(ars, "--num_experts 2 --init_from run"))
 
 
 def test_experts_resume_exactly_with_any_workers():

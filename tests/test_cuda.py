@@ -1,13 +1,39 @@
-"""The GPU paths. Without a GPU these skip, and the summary says so."""
+"""The GPU paths. They run on the GPU if there is one, and else on an emulated one."""
+
+import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from helpers import GRADIENT_SCRIPTS, OFF_POLICY, ars, over, ppo, read, train, train_until
+import emulated_gpu
+from helpers import (
+    GRADIENT_SCRIPTS,
+    OFF_POLICY,
+    SCRIPTS,
+    ars,
+    edited,
+    flags,
+    over,
+    ppo,
+    read,
+    refusal,
+    spo,
+    train,
+    train_until,
+)
 from runtools import play
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-TASK = "--env_id Pendulum-v1 --total_time_steps 512 --cuda"
+HAS_GPU = torch.cuda.is_available()
+TASK = "--env_id Pendulum-v1 --cuda"
+emulated_only = pytest.mark.skipif(HAS_GPU, reason="it asks the emulator")
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    with nullcontext() if HAS_GPU else emulated_gpu.emulate() as device:
+        yield device
+    torch.use_deterministic_algorithms(False)
 
 
 def assert_close_runs(first, second):
@@ -16,10 +42,10 @@ def assert_close_runs(first, second):
 
 
 @over(GRADIENT_SCRIPTS)
-def test_graphs_learn_what_the_plain_update_learns(script):
+def test_graphs_learn_what_the_plain_update_learns(script, gpu):
     train(script, TASK)
     train(script, f"{TASK} --cuda_graphs --run_dir graphs")
-    assert read("run/config.json")["device"] != "cpu"
+    assert read("run/config.json")["device"] != "cpu" and (HAS_GPU or gpu.replays > 10)
     assert_close_runs("run", "graphs")
 
 
@@ -39,11 +65,11 @@ def test_graphs_work_with_ppos_options(options):
 @over(GRADIENT_SCRIPTS)
 def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
     train(script, f"{TASK} --run_dir whole")
-    train_until(script, 256, TASK)
+    train_until(script, 128, TASK)
     train(script, f"{TASK} --cuda_graphs --resume")
     assert_close_runs("run", "whole")
     assert not any(tensor.is_cuda for tensor in read("run/policy.pt")["agent"].values())
-    assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 640")["steps"] == 640
+    assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 320")["steps"] == 320
 
 
 @over(OFF_POLICY)
@@ -65,3 +91,72 @@ def test_the_gate_of_ars_trains_on_the_gpu():
     train(ars, f"{text} --cuda --run_dir gpu --resume")
     assert read("gpu/config.json")["device"] != "cpu"
     assert_close_runs("run", "gpu")
+
+
+def collector_and_learner(script, text):
+    args = script.parse_args(flags(script, f"{TASK} --num_envs 1 --updates_per_step 1 {text}"))
+    device, env = script.set_up_torch(args), script.Env(args)
+    agent, buffer = script.Agent(args, env).to(device), script.ReplayBuffer(args, env, device)
+    return script.Collector(args, agent, buffer), script.Learner(args, agent, buffer)
+
+
+@emulated_only
+@over(OFF_POLICY)
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_step_waits_thrice_at_most_and_copies_only_an_actor_that_moved(script, graphs, gpu):
+    collector, learner = collector_and_learner(script, f"--policy_delay 2 --cuda_graphs {graphs}")
+    waits = []
+    for step in range(64, 80):
+        before = gpu.waits
+        collector.step(warm_up=False)
+        learner.update(step, step + 1)
+        waits.append(gpu.waits - before)
+    assert waits[10:] == [3, 2] * 3
+
+
+@over(OFF_POLICY)
+@pytest.mark.parametrize("edit", [{}, {"self.obs_moments(raw_obs)": "self.obs_moments(-raw_obs)"}])
+def test_the_host_plays_the_agent_as_it_is_now(script, edit):
+    collector, learner = collector_and_learner(edited(script, edit), "--learning_rate 0.05")
+    agent, obs = learner.agent, torch.randn(4, 3)
+    for step in range(64, 70):
+        collector.step(warm_up=False)
+        learner.update(step, step + 1)
+        if step == 66:
+            agent.obs_moments.merge(obs)
+        collector.explore(obs[:1].numpy())
+        expected = agent.act(obs.to("cuda"), torch.zeros(4, 1, device="cuda")).numpy(force=True)
+        assert collector.policy(obs.numpy()) == pytest.approx(expected, abs=1e-5)
+    assert collector.policy.has_twin != bool(edit)
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    ("planted", "said"),
+    [("loss = loss * torch.ones(1)", "two devices"), ("loss.item()", "while a CUDA graph is")],
+)
+def test_the_emulator_catches_planted_faults(planted, said):
+    copy = edited(spo, {"        loss.backward()": f"        {planted}\n        loss.backward()"})
+    train(copy, "--run_dir cpu")
+    with pytest.raises(RuntimeError, match=said):
+        train(copy, "--cuda --cuda_graphs")
+
+
+@emulated_only
+@over(SCRIPTS)
+def test_a_gpu_without_kernels_gives_one_line(script, gpu, monkeypatch):
+    def launch(*_):
+        raise torch.AcceleratorError("CUDA error: no kernel image is available\nCompile with ...")
+
+    monkeypatch.setattr(gpu, "launch", launch)
+    said = refusal(script, flags(script, "--cuda" + " --num_experts 2" * (script is ars)))
+    assert said.endswith("no kernel image is available): add --no_cuda") and os.listdir() == []
+    assert train(script, "--cuda" if script is ars else "--no_cuda")["eval_return"] == 15
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_torch_deterministic_reaches_torch_and_cublas(wanted, monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    spo.set_up_torch(spo.Args(torch_deterministic=wanted, torch_threads=1))
+    assert torch.are_deterministic_algorithms_enabled() == wanted
+    assert ("CUBLAS_WORKSPACE_CONFIG" in os.environ) == wanted

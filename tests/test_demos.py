@@ -214,7 +214,19 @@ def test_the_manual_gives_a_flat_env_goals(monkeypatch):
     Path("my_goals.py").write_text(manual_example(0))
     monkeypatch.syspath_prepend(os.getcwd())
     train(sac, "--env_id my_goals:GoalPendulum-v0 --her future --total_time_steps 800")
-    assert len(values("eval/success_rate")) == 1 and min(values("charts/episodic_return")) < 0
+    assert len(values("eval/success_rate")) == 1
+    args, _ = new_agent(sac, "--env_id my_goals:GoalPendulum-v0 --her future --her_ratio 1")
+    buffer = sac.HindsightBuffer(args, sac.Env(args), CPU)
+    buffer.rows = torch.empty(800, buffer.rows.shape[1])
+    buffer.load_state_dict(read("run/checkpoint.pt")["buffer"])
+    shares = []
+    for rows in buffer.rows[:, :-1], buffer.sample(800):  # as played, and relabelled
+        batch = buffer.unpack(rows, lambda obs: obs)
+        pendulum, achieved, desired = batch.next_obs.split([3, 2, 2], 1)
+        reached = (achieved - desired).norm(dim=1) <= 0.2
+        assert achieved.equal(pendulum[:, :2]) and batch.reward.equal(reached.float() - 1)
+        shares.append(reached.float().mean())
+    assert buffer.rows[:, 5].min() > np.cos(0.2) and shares[1] > shares[0] + 0.05
 
 
 def test_the_manual_turns_arrays_into_a_dataset():

@@ -29,10 +29,12 @@ def test_every_counted_step_is_a_real_one_and_returns_are_raw(script):
 
 @over(SCRIPTS)
 def test_actions_reach_uneven_bounds_and_stay_inside(script):
-    train(script)
+    wide = {"spo": "--init_log_std 2", "ppo": "--init_log_std 2", "ars": "--noise 3"}
+    train(script, wide.get(script.ALGORITHM, ""))
     actions = np.array([action for kind, action in toy_envs.EVENTS if kind == "step"])
     assert (actions >= toy_envs.LOW).all() and (actions <= toy_envs.HIGH).all()
-    assert np.ptp(actions[:, 0]) > 0.01 and actions[:, 1].min() < 2.5
+    reached = (np.array([actions.min(0), actions.max(0)]) - toy_envs.LOW) / [0.5, 4]
+    assert reached == pytest.approx(np.array([[0, 0], [1, 1]]), abs=0.05)
 
 
 @over(SCRIPTS)

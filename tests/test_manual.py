@@ -11,7 +11,8 @@ from helpers import ROOT, flags, ppo
 
 
 def test_the_worked_example_trains_with_its_own_loss():
-    setting, loss = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/changing.md").read_text())
+    page = (ROOT / "docs/changing.md").read_text()
+    setting, loss, *_ = re.findall(r"(?s)```python\n(.*?)```", page)
     source = Path(ppo.__file__).read_text().replace("    target_kl:", f"{setting}    target_kl:")
     source = re.sub(r"(?s)def ppo_objective.*?\n\n\n", f"{loss}\n\n", source)
     Path("ppo_penalty.py").write_text(source)

@@ -123,6 +123,17 @@ def test_only_a_value_that_gained_over_the_clip_loses_its_gradient(script, value
     assert value.grad.tolist() == pytest.approx(expected)
 
 
+def test_the_explained_variance_is_of_the_returns_before_the_update(script):
+    learner, rollout = collect(script, "--env_id Pendulum-v1 --gamma 0 --no_norm_reward")
+    value = learner.agent.value(learner.normalise(rollout.obs)).detach().numpy()
+    rewards = rollout.rewards.ravel()  # without a discount, these are the returns
+    expected = 1 - np.var(rewards - value) / np.var(rewards)
+    metrics = learner.update(rollout, 0)
+    assert abs(expected) > 0.01
+    for tag in "losses/explained_variance", "others/explained_variance":
+        assert metrics[tag] == pytest.approx(expected, abs=1e-5)
+
+
 def test_initialisation_is_orthogonal_with_the_published_gains(script):
     _, agent = new_agent(script)
     for layer, gain in (agent.actor[0], 2**0.5), (agent.actor[-1], 0.01), (agent.critic[-1], 1):

@@ -96,6 +96,19 @@ def test_loss_and_gradient_match_a_reference_without_ties(moved):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("actions", ["box", "tuple"])
+def test_approx_kl_and_clipfrac_of_known_ratios(actions):
+    learner, rollout = collect(AIM, actions=actions)
+    batch, ratios = learner.prepare(rollout), [0.5, 0.9, 1.1, 1.3]
+    batch = batch._replace(log_prob=batch.log_prob - torch.tensor(ratios * 16).log()[:, None])
+    metrics = ppo.summarise([ppo.compute_loss(learner.args, learner.agent, batch)[1]])
+    heads = 2 if actions == "tuple" else 1
+    kl = heads * np.mean([ratio - 1 - math.log(ratio) for ratio in ratios])
+    assert metrics["losses/approx_kl"] == pytest.approx(kl, rel=1e-4)
+    assert metrics["losses/clipfrac"] == 0.5
+    assert metrics["others/ratio_deviation"] == pytest.approx(0.25)
+
+
 def test_discrete_actions_are_drawn_from_the_softmax():
     _, agent = new_agent(ppo, AIM, actions="discrete")
     agent.actor[-1].bias.data = torch.tensor([0.1, 0.3, 0.6]).log()

@@ -1,6 +1,5 @@
 """The scripts as users get them: one copied file, or an installed command."""
 
-import importlib.util
 import os
 import shutil
 import site
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, SCRIPTS, flags, launch, over, read, train, train_until, weights
+from helpers import ROOT, SCRIPTS, flags, launch, over, read, train, weights
 
 OWN_ENV = """
 import gymnasium
@@ -34,26 +33,6 @@ def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script):
     (folder,) = Path("runs/mine_Mine-v0").glob("my_idea,*/seed_1")
     train(script, "--env_id mine:Mine-v0")
     assert weights(folder) == weights("run")
-
-
-@over(SCRIPTS)
-def test_an_edited_network_trains_and_resumes_without_a_policy_file(script, monkeypatch, capsys):
-    source = Path(script.__file__).read_text()
-    assert source.count("ACTIVATIONS[activation]()") == 1
-    Path("edited.py").write_text(source.replace("ACTIVATIONS[activation]()", "nn.PReLU()"))
-    spec = importlib.util.spec_from_file_location("edited", "edited.py")
-    edited = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "edited", edited)
-    monkeypatch.syspath_prepend(".")
-    spec.loader.exec_module(edited)
-    assert {*os.listdir()} <= {"edited.py", "__pycache__"}  # importing it did nothing
-
-    text = "--env_id Hopper-v4 --hidden_sizes 8 --activation tanh --eval_every 64"
-    train(edited, f"{text} --run_dir whole")
-    assert capsys.readouterr().out.count("no policy file is written") == 1
-    train_until(edited, 128, text)
-    train(edited, f"{text} --resume" + " --num_workers 2" * hasattr(script, "Workers"))
-    assert weights("run") == weights("whole") and not Path("run/policy.pt").exists()
 
 
 def call(*command):

@@ -116,6 +116,29 @@ class Aim(gym.Env):
         return np.float32([side]), -float(miss), True, False, {}
 
 
+class Drift(gym.Env):
+    """A point that actions push around. Each action changes the return, and it can be filmed."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+    action_space = spaces.Box(np.float32([-2, -0.5]), np.float32([1, 3]))
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.normal(1, 2, 3)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = self.place + 0.3 * np.append(action, 1)
+        return self.place, -np.abs(self.place).sum(), False, False, {}
+
+    def render(self):
+        return np.full((16, 16, 3), 20 * self.place % 256, np.uint8)
+
+
 class Mirror(gym.Env):
     """The best action, worth 0, is side * x, for a side that holds all episode: not linear.
 
@@ -210,6 +233,7 @@ def pausing_hopper():
 for each in Counter, Nested, Fork, Aim, Bits:
     gym.register(f"{each.__name__}-v0", each)
 gym.register("Mirror-v0", Mirror, max_episode_steps=10)
+gym.register("Drift-v0", Drift, max_episode_steps=7)
 gym.register("Dot-v0", Dot, max_episode_steps=10)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)

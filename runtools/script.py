@@ -1,0 +1,115 @@
+"""A run's own copy of its script, for an agent or an env that an edit has changed.
+
+This runs code from the run folder, so it is used only where the user asks for it.
+"""
+
+import io
+import json
+import sys
+import types
+import warnings
+from contextlib import closing, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from runtools.cli import ToolError, need
+
+
+def import_script(file: Path) -> Any:
+    """Under a name of its own, and without a __pycache__ in the run folder."""
+    module = types.ModuleType(file.stem.replace("-", "_"))
+    module.__file__, sys.modules[module.__name__] = str(file), module
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+class ScriptAgent:
+    """The agent of a policy file or checkpoint, rebuilt by the script that trained it."""
+
+    def __init__(self, file: Path, content: dict[str, Any]) -> None:
+        folder = file.parent.parent if file.parent.name == "policies" else file.parent
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            source = folder / Path(content.get("script", config["script"])).name
+            source.stat()
+        except (OSError, ValueError, KeyError) as error:
+            raise ToolError(f"--use_script needs the run folder of {file}: {error}") from error
+        self.script = script = import_script(source)
+        stored = config["args"] | {"run_dir": str(folder), "resume": True, "stochastic_eval": False}
+        known = {name: stored[name] for name in stored.keys() & vars(script.Args()).keys()}
+        values = {name: tuple(x) if isinstance(x, list) else x for name, x in known.items()}
+        self.args = script.Args(**values)
+        try:
+            with closing(script.Env(self.args)) as self.env, torch.random.fork_rng(devices=[]):
+                self.agent = script.Agent(self.args, self.env)
+            script.restore(self.agent, content["agent"], file)
+        except script.RunError as error:
+            raise ToolError(str(error)) from error
+        vars(self.agent)["has_twin"] = content.get("has_twin", "networks" in content)
+        self.policy = script.Policy(self.agent)
+        choices = getattr(getattr(self.agent, "layout", None), "heads", None)  # PPO's
+        space = self.env.action_space
+        self.heads = choices or [
+            {"kind": "clip", "key": None, "low": space.low, "high": space.high}
+        ]
+
+    def make_env(self, env_id: str, **options: Any) -> gym.Env:
+        try:
+            return self.script.make_env(replace(self.args, env_id=env_id, env_kwargs=options))
+        except self.script.RunError as error:
+            raise ToolError(str(error)) from error
+
+    def act(self, obs: np.ndarray, generator: torch.Generator | None) -> Any:
+        noise = []
+        if generator is not None:
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(generator.get_state())
+                noise.append(self.policy.draw_noise(1))
+                generator.set_state(torch.get_rng_state())
+        return self.script.to_env_action(self.env.action_space, self.policy(obs[None], *noise)[0])
+
+    def to_onnx(self) -> bytes:
+        need("onnxscript", "onnx")
+        if not hasattr(self.agent, "act"):
+            raise ToolError("--export with --use_script needs a script that has Agent.act")
+        names = ["choice" if head["kind"] == "argmax" else "action" for head in self.heads]
+        options: dict[str, Any] = {"input_names": ["observation"], "output_names": names}
+        options |= {"dynamic_shapes": [{0: "batch"}], "verbose": False}
+        example = torch.zeros(2, self.env.obs_size)
+        try:
+            with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+                program: Any = torch.onnx.export(Deployed(self).eval(), (example,), **options)
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).partition("\n")[0]
+            raise ToolError(f"torch cannot export this Agent.act: {cause}") from error
+        return program.model_proto.SerializeToString()
+
+
+class Deployed(torch.nn.Module):
+    """From observations to the env's actions, all in torch."""
+
+    def __init__(self, source: ScriptAgent) -> None:
+        super().__init__()
+        self.agent, self.heads = source.agent, source.heads
+        self.noise_size = source.policy.noise_size
+        self.stretches = source.script.ALGORITHM in ("sac", "td3")
+
+    def forward(self, obs: torch.Tensor) -> list[torch.Tensor]:
+        noise = [obs.new_zeros(obs.shape[0], self.noise_size)] if self.noise_size else []
+        outputs, results = self.agent.act(obs, *noise), []
+        for head in self.heads:
+            if head["kind"] == "argmax":
+                logits = outputs[:, -sum(head["sizes"]) :].split(head["sizes"], 1)
+                picks = torch.stack([each.argmax(1) for each in logits], 1)
+                results.append(picks + torch.tensor(head["start"].ravel().tolist()))
+            else:
+                low, high = (torch.tensor(head[end].ravel().tolist()) for end in ("low", "high"))
+                action = outputs[:, : len(low)]
+                action = low + (action + 1) / 2 * (high - low) if self.stretches else action
+                results.append(action.clamp(low, high))
+        return results
