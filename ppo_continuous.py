@@ -1246,9 +1246,9 @@ class EnvList(list[TrainingEnv]):
     def save(self) -> list[dict[str, Any]]:
         return [env.state_dict() for env in self]
 
-    def restore(self, states: list[dict[str, Any]]) -> None:
-        for env in self:
-            env.load_state_dict(states[env.index])
+    def restore(self, states: list[dict[str, Any]]) -> list[int]:
+        """It returns the envs whose episodes do not go on."""
+        return [env.index for env in self if not env.load_state_dict(states[env.index])]
 
     def close(self) -> None:
         for env in self:

@@ -130,6 +130,10 @@ class Args:
     torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
 
+    n_step: int = flag(1, "rewards in a target, before the value", 1, 100, group="learning sooner")
+    norm_reward: bool = flag(False, "divide rewards by the std of the discounted return")
+    update_norm_obs: bool = flag(False, "standardise observations by moments that keep moving")
+
 
 # --- The method. Actions are between -1 and 1, and are stretched only for the env. ----------------
 
@@ -159,7 +163,7 @@ class Agent(nn.Module):
         self.critics = critic([obs_size + action_size, *args.critic_sizes, 1], linear=twins)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
-        self.obs_moments = Moments(obs_size, **({} if args.her == "none" else GOAL_SCALING))
+        self.obs_moments, self.return_moments = choose_moments(args, obs_size)
 
     def action(self, obs: Tensor, target: bool = False) -> Tensor:
         """The actor's action, or the target actor's, at normalised observations."""
@@ -188,7 +192,7 @@ class Transitions(NamedTuple):
     next_obs: Tensor  # where an episode ends, its last observation
     action: Tensor
     reward: Tensor
-    terminated: Tensor  # 1 or 0. A time limit is 0: the state after it still has a value.
+    terminated: Tensor  # 1 or 0, and 0 at a time limit. With --n_step, see NStepBuffer.
 
 
 def critic_loss(args: Args, agent: Agent, batch: Transitions) -> tuple[Tensor, Tensor]:
@@ -246,6 +250,9 @@ class ReplayBuffer:
         self.rows[start : start + len(rows)] = torch.from_numpy(rows)
         self.added += len(rows)
 
+    def end_episode(self, index: int, length: int, score: float) -> None:
+        """The latest step of env `index` has ended its episode. Only options need to know."""
+
     def sample(self, count: int) -> Tensor:
         indices = torch.randint(len(self), (count,), device=self.rows.device)
         return self.rows.index_select(0, indices)
@@ -270,6 +277,7 @@ class Collector:
         self.args, self.agent, self.buffer = args, agent, buffer
         self.envs = EnvList(args, range(args.num_envs))
         self.policy: Policy | None = None
+        self.normalisers = Normalisers(args, agent)
         self.shape = args.num_envs, gym.spaces.flatdim(agent.action_space)
         self.noise = np.zeros(self.shape, np.float32)
 
@@ -286,17 +294,20 @@ class Collector:
         """Step every env into the buffer, and report the episodes that end."""
         obs = self.envs.observe()
         actions = 2 * torch.rand(self.shape).numpy() - 1 if warm_up else self.explore(obs)
-        next_obs, rewards, terminated, _, episodes = self.envs.step(actions)
+        next_obs, rewards, terminated, ended, episodes = self.envs.step(actions)
         self.buffer.add(obs, next_obs, actions, rewards, terminated)
-        if warm_up and self.args.norm_obs and not self.args.init_from:
-            self.agent.obs_moments.merge(obs)
+        for index, episode in zip(np.flatnonzero(ended).tolist(), episodes, strict=True):
+            self.buffer.end_episode(index, episode.length, episode.score)
+        self.normalisers.see(obs, rewards, ended, warm_up)
         return episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {"envs": self.envs.save(), "noise": self.noise}
+        return {"envs": self.envs.save(), "noise": self.noise} | self.normalisers.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.envs.restore(state["envs"])
+        self.normalisers.load_state_dict(state)
+        for index in self.envs.restore(state["envs"]):  # an episode that was not replayed has ended
+            self.buffer.end_episode(index, state["envs"][index]["length"], -math.inf)
         self.noise = state["noise"].numpy()
 
     def close(self) -> None:
@@ -336,6 +347,8 @@ class Learner:
     def gradient_step(self, with_actor: bool, rows: Tensor) -> dict[str, Tensor]:
         args, agent = self.args, self.agent
         batch = self.buffer.unpack(rows, agent.obs_moments)
+        if agent.return_moments:  # --norm_reward
+            batch = batch._replace(reward=batch.reward / agent.return_moments.std.float())
         loss, metrics = compute_loss(args, agent, batch, with_actor)
         loss.backward()  # once, before anything steps
         self.descents["critics"].step()
@@ -397,7 +410,7 @@ def choose_experience(
 ) -> tuple[ReplayBuffer, ReplayBuffer | None, Collector]:
     """The buffer, the demonstrations and the collector that the flags ask for."""
     if args.her == "none":
-        buffer = ReplayBuffer(args, run.env, run.device)
+        buffer = (NStepBuffer if args.n_step > 1 else ReplayBuffer)(args, run.env, run.device)
         demos = load_demos(args, run.env, buffer) if args.demos else None
         return buffer, demos, run.enter_context(closing(Collector(args, agent, buffer)))
     with closing(Env(args)) as env:  # an open one, to try its goals
@@ -406,9 +419,95 @@ def choose_experience(
     return buffer, demos, run.enter_context(closing(HindsightCollector(args, agent, buffer, demos)))
 
 
+# Learning sooner
+
+
+def choose_moments(args: Args, obs_size: int) -> tuple["Moments", "Moments | None"]:
+    """Of the observations, and with --norm_reward of the discounted return."""
+    keep_moving = args.update_norm_obs or args.her != "none"
+    obs_moments = Moments(obs_size, **(GOAL_SCALING if keep_moving else {}))
+    return obs_moments, Moments(1) if args.norm_reward else None
+
+
+class Normalisers:
+    """--norm_obs, --update_norm_obs and --norm_reward: moves the agent's moments.
+
+    After the warm-up they move every 100 steps, which costs far less than at each.
+    """
+
+    def __init__(self, args: Args, agent: Agent) -> None:
+        self.args, self.agent = args, agent
+        self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
+        self.unmerged: list[np.ndarray] = []  # rows of an observation and a return
+
+    def see(self, obs: np.ndarray, rewards: Any, ended: Any, warm_up: bool) -> None:
+        args, agent = self.args, self.agent
+        moves_obs = args.update_norm_obs or (warm_up and args.norm_obs and not args.init_from)
+        if not (moves_obs or args.norm_reward):
+            return
+        returns = args.gamma * self.returns + rewards
+        self.returns = np.where(ended, 0, returns)
+        self.unmerged += list(np.column_stack([obs, returns]))
+        if warm_up or len(self.unmerged) >= 100:
+            seen, self.unmerged = np.array(self.unmerged), []
+            if moves_obs:
+                agent.obs_moments.merge(seen[:, :-1])
+            if agent.return_moments:
+                agent.return_moments.merge(seen[:, -1])
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"returns": self.returns, "unmerged": np.array(self.unmerged)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.returns = np.asarray(state.get("returns", self.returns))
+        self.unmerged = list(np.asarray(state.get("unmerged", [])))
+
+
+class NStepBuffer(ReplayBuffer):
+    """--n_step: a row takes in the later steps of its episode as they come, up to n in all.
+
+    After k steps it holds their discounted rewards and the last observation. Its `terminated` is
+    1 - gamma^(k-1) * (1 - terminated), so the plain target discounts the value by gamma^k.
+    """
+
+    def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
+        super().__init__(args, env, device)
+        self.gamma, self.obs_size = args.gamma, env.obs_size
+        steps = min(args.n_step, len(self.rows) // args.num_envs)
+        # The host's copy of the latest rows, newest first, and each episode's length so far.
+        self.latest = np.zeros((steps, args.num_envs, self.rows.shape[1]), np.float32)
+        self.lengths = np.zeros(args.num_envs, int)
+
+    def add(self, *columns: Any) -> None:
+        latest, next_obs = self.latest, slice(self.obs_size, 2 * self.obs_size)
+        for step in np.column_stack(columns).reshape(-1, *latest.shape[1:]):
+            latest[1:], latest[0] = latest[:-1], step
+            for age in range(1, len(latest)):
+                grows, weight = self.lengths >= age, self.gamma**age
+                new = step[grows]
+                latest[age, grows, next_obs] = new[:, next_obs]
+                latest[age, grows, -2] += weight * new[:, -2]
+                latest[age, grows, -1] = 1 - weight * (1 - new[:, -1])
+            self.lengths += 1
+            self.added += len(step)
+            rows = np.concatenate(latest[::-1])[-self.added :]
+            places = torch.arange(self.added - len(rows), self.added, device=self.rows.device)
+            self.rows.index_copy_(0, places % len(self.rows), torch.from_numpy(rows).to(self.rows))
+
+    def end_episode(self, index: int, length: int, score: float) -> None:
+        self.lengths[index] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"latest": self.latest, "lengths": self.lengths}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.latest, self.lengths = state["latest"].numpy(), state["lengths"].numpy()
+
+
 # Hindsight
 
-GOAL_SCALING = {"clip": 5.0, "floor": 0.01}  # of the normaliser
+GOAL_SCALING = {"clip": 5.0, "floor": 0.01}  # of any normaliser that keeps moving
 
 
 class Goals:
@@ -500,7 +599,6 @@ class HindsightBuffer(ReplayBuffer):
         super().add(*columns, np.full(len(columns[0]), np.inf))
 
     def end_episode(self, index: int, length: int, score: float) -> None:
-        """The latest step of env `index` has ended its episode."""
         envs, enough = self.args.num_envs, self.args.her_success_score
         steps_left = torch.arange(min(length, len(self.rows) // envs), device=self.rows.device)
         indices = (self.added - envs * (steps_left + 1) + index) % len(self.rows)
@@ -540,7 +638,7 @@ class HindsightBuffer(ReplayBuffer):
 
 
 class HindsightCollector(Collector):
-    """Tells the buffer where episodes end, and keeps the normaliser moving."""
+    """Keeps the normaliser moving, and takes --goals_from_demos."""
 
     buffer: HindsightBuffer
 
@@ -555,17 +653,8 @@ class HindsightCollector(Collector):
     def step(self, warm_up: bool) -> list["Episode"]:
         buffer, start = self.buffer, self.buffer.added % len(self.buffer.rows)
         episodes = super().step(warm_up)
-        ended = [env.index for env in self.envs if env.length == 0]
-        for index, episode in zip(ended, episodes, strict=True):
-            buffer.end_episode(index, episode.length, episode.score)
         buffer.teach(self.agent.obs_moments, buffer.rows[start : start + len(self.envs)])
         return episodes
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        for env, saved in zip(self.envs, state["envs"], strict=True):
-            if env.episodes > saved["episodes"]:  # it could not be replayed, so it has ended
-                self.buffer.end_episode(env.index, saved["length"], -math.inf)
 
 
 class DemonstratedGoals(gym.Wrapper):
@@ -651,8 +740,7 @@ def load_demos(args: Args, env: "Env", buffer: ReplayBuffer) -> ReplayBuffer:
     demos = type(buffer)(sizes, env, buffer.rows.device)
     for obs, next_obs, actions, rewards, terminated in episodes:
         demos.add(obs, next_obs, actions, rewards, terminated)
-        if isinstance(demos, HindsightBuffer):
-            demos.end_episode(0, len(obs), rewards.sum())
+        demos.end_episode(0, len(obs), rewards.sum())
     if isinstance(demos, HindsightBuffer):
         demos.last_goals, _ = demos.goals.split(np.array([each[1][-1] for each in episodes]))
     return demos
@@ -724,7 +812,8 @@ def check_settings(args: Args, env: "Env") -> None:
             f"--env_id {args.env_id} has the action space {space}, and {ALGORITHM.upper()} needs a "
             "Box of floats with finite bounds: ppo_continuous.py takes other actions"
         )
-    weights = count_weights(env, args.hidden_sizes) + 3 * count_weights(env, args.critic_sizes)
+    critics = (args.num_critics + 1) * count_weights(env, args.critic_sizes)
+    weights = count_weights(env, args.hidden_sizes) + critics
     check_memory(16 * weights, "--hidden_sizes or --critic_sizes")
     check_memory(100_000 * args.num_envs, "--num_envs")
     width = 4 * env.obs_size + sum(args.hidden_sizes) + 4 * sum(args.critic_sizes)
@@ -738,6 +827,8 @@ def check_settings(args: Args, env: "Env") -> None:
         )
     if args.norm_obs and args.learning_starts < 2 and not args.init_from:
         raise RunError("--norm_obs takes its moments from the warm-up: raise --learning_starts")
+    if args.n_step > 1 and args.her != "none":
+        raise RunError("--her relabels one reward, and --n_step adds several: give --n_step 1")
     if args.goals_from_demos and (args.her == "none" or not args.demos):
         raise RunError("--goals_from_demos needs --her and --demos")
     check_lr_schedule(args.lr_schedule)
@@ -1357,9 +1448,9 @@ class EnvList(list[TrainingEnv]):
     def save(self) -> list[dict[str, Any]]:
         return [env.state_dict() for env in self]
 
-    def restore(self, states: list[dict[str, Any]]) -> None:
-        for env in self:
-            env.load_state_dict(states[env.index])
+    def restore(self, states: list[dict[str, Any]]) -> list[int]:
+        """It returns the envs whose episodes do not go on."""
+        return [env.index for env in self if not env.load_state_dict(states[env.index])]
 
     def close(self) -> None:
         for env in self:

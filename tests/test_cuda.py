@@ -11,6 +11,7 @@ from helpers import (
     GRADIENT_SCRIPTS,
     OFF_POLICY,
     SCRIPTS,
+    SOONER,
     ars,
     edited,
     flags,
@@ -70,6 +71,15 @@ def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
     assert_close_runs("run", "whole")
     assert not any(tensor.is_cuda for tensor in read("run/policy.pt")["agent"].values())
     assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 320")["steps"] == 320
+
+
+@over(OFF_POLICY)
+def test_the_options_for_learning_sooner_work_and_resume_in_graphs(script):
+    text = f"{TASK} {SOONER[script]} --buffer_size 70"
+    train(script, text)
+    train_until(script, 128, f"{text} --cuda_graphs --run_dir graphs")
+    train(script, f"{text} --cuda_graphs --run_dir graphs --resume")
+    assert_close_runs("run", "graphs")
 
 
 @over(OFF_POLICY)

@@ -154,7 +154,7 @@ def test_the_usual_ways_to_clear_gradients_and_set_weights_change_nothing(script
 
 @over([sac, td3])
 def test_a_new_parameter_of_the_agent_learns(script):
-    line = "        self.obs_moments = Moments("
+    line = "        self.obs_moments, self.return_moments = "
     edits = {line: f"        self.gain = nn.Parameter(torch.ones(()))\n{line}"}
     edits[")(obs).tanh()" if script is td3 else "(obs).chunk"] = (
         ")(obs * self.gain).tanh()" if script is td3 else "(obs * self.gain).chunk"
