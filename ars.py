@@ -1,6 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "numpy", "tensorboard", "tqdm"]
+# dependencies = [
+#     "torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "mujoco<3.12", "numpy", "tensorboard", "tqdm"
+# ]
 # ///
 """Augmented Random Search (ARS, arXiv 1803.07055), from zero or to fine-tune any policy file.
 
@@ -31,9 +33,18 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    ExitStack,
+    closing,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from itertools import pairwise
@@ -41,11 +52,14 @@ from pathlib import Path
 from types import UnionType
 from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_origin
 
+if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
 import gymnasium as gym
 import mujoco
 import numpy as np
 import torch
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
@@ -163,21 +177,27 @@ def perceptron(sizes: Sequence[int], activation: str) -> nn.Sequential:
 class Expert(nn.Module):
     """A network with its own normaliser. Plain ARS has one."""
 
-    def __init__(self, network: nn.Sequential, obs_moments: "Moments") -> None:
+    def __init__(self, network: nn.Sequential, obs_moments: "Moments", outputs: int = 0) -> None:
         super().__init__()
         self.network, self.obs_moments = network, obs_moments
+        self.outputs = outputs  # if set, only so many rows of the last layer are searched
 
     def forward(self, raw_obs: Tensor) -> Tensor:
         return self.network(self.obs_moments(raw_obs))
 
-    def searched(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+    def searched(self) -> list[Tensor]:
+        last = set(self.network[-1].parameters()) if self.outputs else set()
+        free = [each for each in self.parameters() if each.requires_grad]
+        return [each.data[: self.outputs] if each in last else each.data for each in free]
 
     def get_weights(self) -> np.ndarray:
-        return to_numpy(nn.utils.parameters_to_vector(self.searched()))
+        return to_numpy(torch.cat([tensor.flatten() for tensor in self.searched()]))
 
     def set_weights(self, weights: np.ndarray) -> None:
-        nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), self.searched())
+        tensors = self.searched()
+        pieces = torch.tensor(weights).split([tensor.numel() for tensor in tensors])
+        for tensor, piece in zip(tensors, pieces, strict=True):
+            tensor.copy_(piece.view_as(tensor))
 
 
 def new_expert(args: Args, env: "Env") -> Expert:
@@ -247,6 +267,9 @@ class TrialPlayer:
         for_gate = (states if args.num_experts > 1 else states[:0]).astype(np.float32)
         moments_seen = states.mean(0), states.var(0)
         return Trial(env.score, fitness, dimension, env.length, *moments_seen, for_gate)
+
+    def close(self) -> None:
+        self.env.close()
 
 
 def plan_trials(args: Args, agent: Agent, noise: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
@@ -345,7 +368,8 @@ def switch_and_squash(agent: Agent, raw_obs: Tensor, outputs: Tensor, only: int 
 
 def load_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, bool]:
     """--init_from: a policy file's networks, its gate, and whether it squashes its outputs."""
-    source = find_initial_file(args) or run_folder(args) / "policy.pt"
+    own = [run_folder(args) / name for name in ("init_from.pt", "policy.pt")]
+    source = find_initial_file(args) or (own[0] if own[0].exists() else own[1])
     policy, actions = load(source), gym.spaces.flatdim(env.action_space)
     if "networks" not in policy:
         raise RunError(
@@ -358,13 +382,19 @@ def load_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, b
         raise RunError(f"{source} is for {policy['env_id']}, and does not fit {args.env_id}")
     if len(networks) not in (1, args.num_experts):
         raise RunError(f"{source} holds {len(networks)} experts: add --num_experts {len(networks)}")
+    if head["kind"] == "squash" and not has_finite_range(
+        env.action_space.low, env.action_space.high
+    ):
+        raise RunError(f"{source} needs finite bounds, and the actions are {env.action_space}")
+    if find_initial_file(args):
+        check_source(args, source, policy)
     experts = [rebuild(networks[i % len(networks)], actions) for i in range(args.num_experts)]
     gate = rebuild(policy["gate"], args.num_experts) if policy.get("gate") else None
     return experts, gate, head["kind"] == "squash"
 
 
 def rebuild(description: dict[str, Any], outputs: int) -> Expert:
-    """The inverse of Network.describe. Further outputs, such as SAC's deviations, are dropped."""
+    """The inverse of Network.describe. Further outputs, such as SAC's stds, are left alone."""
     moments = Moments(len(description["mean"]), description["clip"])
     moments.merge_moments(1, description["mean"].double(), description["std"].double() ** 2)
     network = nn.Sequential()
@@ -373,7 +403,7 @@ def rebuild(description: dict[str, Any], outputs: int) -> Expert:
             linear = nn.Linear(*reversed(layer["weight"].shape))
             linear.load_state_dict({"weight": layer["weight"], "bias": layer["bias"]})
         network.append(linear if layer["kind"] == "linear" else ACTIVATIONS[layer["kind"]]())
-    return Expert(network, moments)
+    return Expert(network, moments, outputs)
 
 
 class GateLearner:
@@ -472,6 +502,19 @@ class RunError(Exception):
     """A mistake or a failure that one line explains."""
 
 
+def is_from_user(error: BaseException | None) -> bool:
+    """Whether it passed through code that is neither this script's nor its libraries'."""
+    known = {__name__, "gymnasium", "mujoco", "numpy", "torch", *sys.stdlib_module_names}
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in frames} - known
+    return any(module.partition(".")[0] not in known | {"tensorboard"} for module in modules)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_the_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def say(message: str) -> None:
     tqdm.write(message)
     sys.stdout.flush()
@@ -560,6 +603,12 @@ def interpolate(schedule: Sequence[float], progress: float) -> float:
 def stretch(unit: Any, low: Any, high: Any) -> Any:
     """From between -1 and 1 to between the bounds."""
     return low + (unit + 1) / 2 * (high - low)
+
+
+def has_finite_range(low: np.ndarray, high: np.ndarray) -> bool:
+    """Bounds of 3e38 stand for none, and overflow in `stretch`."""
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite((high - low).astype(np.float32)).all())
 
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
@@ -800,6 +849,10 @@ def make_env(args: Args) -> gym.Env:
         if isinstance(error, gym.error.UnregisteredEnv) and nearest:
             raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
         cause = f"{type(error).__name__}: {error}"
+        is_bad_key = any(f"keyword argument '{key}'" in cause for key in args.env_kwargs)
+        is_plain = is_bad_key or isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not is_plain and (is_from_user(error) or is_from_user(error.__context__)):
+            traceback.print_exception(error)
         if type(error) is ImportError and nearest:  # a version that Gymnasium has retired
             cause += f" The nearest other id is {nearest[0]}."
         kwargs = f" with --env_kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
@@ -905,10 +958,11 @@ class TrialPool:
             self.workers.rebuild(partial(TrialPlayer, self.args, copy.deepcopy(agent).cpu()))
             self.has_players = True
         trials = []
-        for trial in self.workers.map("play", jobs):
-            trials.append(trial)
-            run.bar.update(trial.length)
-            run.stop_if_asked()  # nothing has changed yet, so --resume plays these again
+        with rewindable():  # nothing has changed yet, so --resume plays these again
+            for trial in self.workers.map("play", jobs):
+                trials.append(trial)
+                run.bar.update(trial.length)
+                run.stop_if_asked()
         return trials
 
     def close(self) -> None:
@@ -927,6 +981,11 @@ class Host:
             return None
         self.guest = self.guest or self.build()
         return getattr(self.guest, method)(*job)
+
+    def close(self) -> None:
+        guest, self.guest = self.guest, None
+        if guest is not None and hasattr(guest, "close"):
+            guest.close()
 
 
 class Workers:
@@ -950,19 +1009,20 @@ class Workers:
         busy, results = dict[Any, int](), dict[int, Any]()
         for wanted in range(len(jobs)):
             while wanted not in results:
+                self.check_alive()  # a dead worker's pipe stays open if its env has forked
                 try:
                     while free and waiting:
                         pipe, (index, job) = free.pop(0), waiting.pop(0)
                         pipe.send_bytes(pickle.dumps((method, job), protocol=5))
                         busy[pipe] = index
-                    ready: list[Any] = multiprocessing.connection.wait(list(busy))
-                    pipe = ready[0]
-                    results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
-                    free.append(pipe)
-                except (EOFError, OSError) as error:
+                    ready: list[Any] = multiprocessing.connection.wait(list(busy), timeout=1)
+                    for pipe in ready[:1]:
+                        results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
+                        free.append(pipe)
+                except (EOFError, OSError):
                     self.processes[pipe].join(timeout=5)
-                    code = self.processes[pipe].exitcode
-                    raise RunError(f"a worker process died with exit code {code}") from error
+                    self.check_alive()
+                    raise
             if isinstance(results[wanted], RunError):
                 raise results[wanted]
             yield results.pop(wanted)
@@ -970,8 +1030,19 @@ class Workers:
     def rebuild(self, build: Callable[[], Any]) -> None:
         list(self.map("rebuild", [(build,)] * max(len(self.processes), 1)))
 
+    def check_alive(self) -> None:
+        for process in self.processes.values():
+            if not process.is_alive():
+                raise RunError(f"a worker process died with exit code {process.exitcode}")
+
     def close(self) -> None:
+        if self.local:
+            self.local.close()
+        for process in self.processes.values():
+            process.terminate()  # it closes its envs
+        deadline = time.monotonic() + 5
         for pipe, process in self.processes.items():
+            process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
             pipe.close()
@@ -980,21 +1051,28 @@ class Workers:
 def serve(pipe: Any, build: Callable[[], Any]) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(5)
         os._exit(1)
 
+    def on_signal(number: int, frame: object) -> None:  # an env's children would inherit SIG_IGN
+        if number == signal.SIGTERM:  # the others are the parent's to answer
+            signal.signal(number, lambda *_: None)
+            sys.exit(128 + number)
+
+    for number in stop_signals():
+        signal.signal(number, on_signal)
     threading.Thread(target=end_with_parent, daemon=True).start()
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)  # the parent needs its workers while it saves
     torch.set_num_threads(1)
     np.random.seed()  # forked envs that use NumPy's global stream must not all draw the same
-    host = Host(build)
-    while True:
-        method, job = pickle.loads(pipe.recv_bytes())
-        try:
-            result = host.call(method, job)
-        except RunError as error:
-            result = error
-        pipe.send_bytes(pickle.dumps(result, protocol=5))
+    with closing(Host(build)) as host:
+        while True:
+            method, job = pickle.loads(pipe.recv_bytes())
+            try:
+                result = host.call(method, job)
+            except RunError as error:
+                result = error
+            pipe.send_bytes(pickle.dumps(result, protocol=5))
 
 
 def count_workers(requested: int | None, most: int) -> int:
@@ -1085,9 +1163,14 @@ def load(path: Path) -> dict[str, Any]:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
         else:
+            with zipfile.ZipFile(path) as archive:  # torch does not look at its checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile
             content = torch.load(path, map_location="cpu", weights_only=True)
         newer = content["format"] > FORMAT
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = "is cut off, damaged or not a run's file" if path.exists() else "does not exist"
         raise RunError(f"{path} {cause}") from error
     if newer:
@@ -1106,13 +1189,45 @@ def restore(part: Any, state: Any, source: Path) -> None:
 
 
 def find_initial_file(args: Args) -> Path | None:
-    if not args.init_from or (args.resume and (run_folder(args) / "checkpoint.pt").exists()):
+    folder, path = run_folder(args), Path(args.init_from).expanduser()
+    if not args.init_from or (args.resume and (folder / "checkpoint.pt").exists()):
         return None
-    path = Path(args.init_from).expanduser()
-    for file in path / "policy.pt", path / "checkpoint.pt", path:
+    own_copy = [folder / "init_from.pt"] * args.resume
+    for file in *own_copy, path / "policy.pt", path / "checkpoint.pt", path / "init_from.pt", path:
         if file.is_file():
             return file
     raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
+
+
+def is_given(args: Args, name: str) -> bool:
+    """Whether the user chose this setting, on the command line or in Python."""
+    typed = name in vars(args).get("typed", ())
+    return typed or getattr(args, name, None) != getattr(default_args(args), name, None)
+
+
+def kept_weights(args: Args) -> list[str]:
+    """Those that a given flag sets, in place of --init_from."""
+    flags = {"alpha": "log_alpha", "init_log_std": "log_std"} if args.init_from else {}
+    return [weights for name, weights in flags.items() if is_given(args, name)]
+
+
+def check_source(args: Args, source: Path, content: Any, always: Sequence[str] = ()) -> None:
+    """Refuse a given flag that the networks of --init_from contradict."""
+    theirs: dict[str, Any] = {}
+    with suppress(RunError, KeyError):
+        theirs |= load(source.with_name("config.json"))["args"]
+    for network in content.get("networks", [])[:1]:
+        *hidden, _ = (layer for layer in network["layers"] if layer["kind"] == "linear")
+        if hidden:
+            theirs["activation"] = network["layers"][1]["kind"]
+        theirs["hidden_sizes"] = [len(layer["bias"]) for layer in hidden]
+        theirs["norm_obs"] = bool(network["mean"].any())
+        theirs["tanh_mean"] = content["heads"][0]["kind"] == "squash"
+    ours = learning_settings(args)
+    for name in "activation", "tanh_mean", "hidden_sizes", "norm_obs":
+        differs = name in ours and theirs.get(name, ours[name]) != ours[name]
+        if differs and (name in always or is_given(args, name)):
+            raise RunError(f"{source} was trained with --{name} {theirs[name]}, not {ours[name]}")
 
 
 def import_extra(module: str, needed_by: str) -> Any:
@@ -1147,17 +1262,20 @@ def script_name() -> str:
 
 
 def experiment_hash(args: Args) -> str:
-    return digest(SCRIPT, learning_settings(args) | {"seed": None})
+    return digest(SCRIPT, learning_settings(args) | {"seed": None}, kept_weights(args))
 
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
 
 
-def experiment_name(args: Args) -> str:
+def default_args(args: Args) -> Args:
     picks = {"env_id", "seed", "init_from", "tuned"} & vars(args).keys()  # some pick other defaults
-    plain = Args(**{key: getattr(args, key) for key in picks})
-    defaults = learning_settings(plain) | {"init_from": "", "tuned": False}
+    return Args(**{key: getattr(args, key) for key in picks})
+
+
+def experiment_name(args: Args) -> str:
+    defaults = learning_settings(default_args(args)) | {"init_from": "", "tuned": False}
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:
@@ -1213,7 +1331,29 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
         raise RunError(
             f"{folder} has no checkpoint to train further: start from it with --init_from"
         )
-    return None if longer else json.loads((folder / "result.json").read_bytes())
+    with suppress(ValueError, TypeError, KeyError):
+        if (result := json.loads((folder / "result.json").read_bytes()))["steps"]:
+            return None if longer else result
+    raise RunError(f"{folder / 'result.json'} is cut off or damaged: remove it, and resume")
+
+
+def clear_folder(args: Args, folder: Path) -> None:
+    """For a start from step 0. Weights go only where --overwrite asks for that."""
+    if source := find_initial_file(args):  # which may be one of the files that go
+        content = load(source)
+        save(folder / "init_from.pt", {"agent": content["agent"]} if "rng" in content else content)
+    elif args.overwrite:
+        (folder / "init_from.pt").unlink(missing_ok=True)
+    cut_curves(folder, {})
+    files = [file for x in RUN_FILES for file in folder.glob(x) if not file.match("events.*")]
+    if args.resume and any(file.suffix == ".pt" for file in files):
+        aside = folder / f"set_aside_{time.time_ns() // 10**6}"
+        for file in files:
+            os.renames(file, aside / file.relative_to(folder))
+        shutil.copy(folder / "config.json", aside)
+        say(f"There is no checkpoint, so the run starts again. Its policies are now in {aside}")
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def write_config(args: Args, folder: Path, device: torch.device) -> None:
@@ -1252,23 +1392,36 @@ class Progress:
     event_sizes: dict[str, int] = field(default_factory=dict)
 
 
-class Curves(ExitStack):
+def cut_curves(folder: Path, sizes: dict[str, int]) -> None:
+    """Files are emptied and not removed: a TensorBoard that is watching one would stall."""
+    for file in folder.glob("events.out.tfevents.*"):
+        os.truncate(file, min(sizes.get(file.name, 0), file.stat().st_size))
+
+
+class Curves:
     """The TensorBoard file, and its mirror at Weights & Biases."""
 
-    def __init__(self, args: Args, folder: Path) -> None:
-        super().__init__()
+    def __init__(self, args: Args, folder: Path, steps: int) -> None:
         # Records are written directly: SummaryWriter costs several times as much for each point.
-        name = f"events.out.tfevents.{time.time_ns()}"
-        self.file = self.enter_context(closing(RecordWriter((folder / name).open("wb"))))
+        self.file = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")
+        for _ in range(2):  # TensorBoard forgets the points from here on, but not at a first START
+            self.write(step=steps and steps + 1, session_log=SessionLog(status=SessionLog.START))
         rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
         self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        self.file.flush()
         self.tracker = None
-        if args.track:
+        if args.track:  # the first file that still holds points names the run over all its starts
+            first = min(x.name for x in folder.glob("events.out.tfevents.*") if x.stat().st_size)
             options = {"name": str(folder), "group": experiment_hash(args), "config": asdict(args)}
-            wandb = import_extra("wandb", "--track")
-            self.tracker = self.enter_context(wandb.init(dir=folder, **options))
+            options |= {"id": digest(first), "resume": "allow", "dir": str(folder)}
+            self.tracker = import_extra("wandb", "--track").init(**options)
             self.tracker.define_metric("*", step_metric="global_step")
+
+    def close(self) -> None:
+        self.file.close()
+        if self.tracker:  # a stop is no failure
+            self.tracker.finish(exit_code=int(isinstance(sys.exception(), Exception)))
 
     def write(self, **content: Any) -> None:
         self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
@@ -1288,7 +1441,7 @@ class Evaluator:
 
     def evaluate(self) -> None:
         run, earlier = self.run, self.run.progress.evaluations
-        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+        with rewindable(), torch.random.fork_rng(devices=[]):  # it never changes what is learned
             torch.default_generator.manual_seed(0)
             had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
             scores, successes = evaluate(run.args, policy)
@@ -1325,25 +1478,36 @@ class Checkpoints:
             parts[f"{name}_optimizer"] = descent.optimizer
         self.due = time.perf_counter() + (run.args.checkpoint_secs or math.inf)
 
-    def save(self) -> None:
-        run, start = self.run, time.perf_counter()
-        if not run.args.checkpoint_secs:
-            return
+    def save(self, rewind: "Rewind | None" = None) -> None:
+        run, start, agent = self.run, time.perf_counter(), self.parts["agent"]
+        if not all(tensor.isfinite().all() for tensor in agent.state_dict().values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        STOP.is_saving = True
+        run.evaluator.save_policy("policy.pt")
+        if run.args.checkpoint_secs:
+            save(self.path, self.gather(rewind) | {"has_twin": vars(agent).get("has_twin", True)})
+        STOP.is_saving = False
+        end = time.perf_counter()
+        pause = max(
+            run.args.checkpoint_secs or math.inf, 50 * (end - start)
+        )  # under 2% of the time
+        self.due = end + pause
+
+    def gather(self, rewind: "Rewind | None") -> dict[str, Any]:
+        run, (rng, rewound, earlier) = self.run, rewind or (torch.get_rng_state(), None, None)
         run.curves.file.flush()
         events = run.folder.glob("events.out.tfevents.*")
         run.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
-            raise RunError("the weights are NaN or infinite: try a lower learning rate")
-        run.evaluator.save_policy("policy.pt")
-        state |= {"progress": vars(run.progress), "rng": torch.get_rng_state()}
-        state["cuda_rng"] = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
-        save(self.path, state | {"has_twin": vars(self.parts["agent"]).get("has_twin", True)})
-        end = time.perf_counter()
-        self.due = end + max(run.args.checkpoint_secs, 50 * (end - start))  # under 2% of the time
+        state = {
+            name: earlier if x is rewound else x.state_dict() for name, x in self.parts.items()
+        }
+        cuda_rng = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
+        return state | {"progress": vars(run.progress), "rng": rng, "cuda_rng": cuda_rng}
 
     def load(self) -> None:
         run, state = self.run, load(self.path)
+        if missing := sorted({*self.parts, "progress"} - state.keys()):
+            raise RunError(f"{self.path} is no checkpoint of this script: it has no {missing[0]}")
         for name, part in self.parts.items():
             restore(part, state.pop(name), self.path)
         if not state.get("has_twin", True):
@@ -1353,31 +1517,84 @@ class Checkpoints:
         if run.device.type == "cuda" and state["cuda_rng"] is not None:
             torch.cuda.set_rng_state(state["cuda_rng"])
         (run.folder / "result.json").unlink(missing_ok=True)
-        for file in run.folder.glob("events.out.tfevents.*"):  # later points will be logged again
-            if file.name in run.progress.event_sizes:
-                os.truncate(file, min(run.progress.event_sizes[file.name], file.stat().st_size))
-            else:
-                file.unlink()
+        cut_curves(run.folder, run.progress.event_sizes)  # later points will be logged again
 
 
-class Stop:
-    """Notes a signal, so that the run can save before it ends."""
+# Stopping
 
-    number, time = 0, math.inf
+
+def stop_signals() -> list[int]:
+    hang_up = getattr(signal, "SIGHUP", None)  # a closed terminal, which nohup has us ignore
+    is_heard = hang_up and signal.getsignal(hang_up) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([hang_up] if hang_up and is_heard else [])]
+
+
+class Rewind(NamedTuple):
+    """What puts a run back to its last whole state."""
+
+    rng: Tensor
+    part: Any
+    state: Any
+
+
+class Stop(threading.local):
+    """A signal ends the run at once where it can be rewound, and otherwise after its update."""
+
+    number, time, is_saving = 0, math.inf, False
+    rewind: Rewind | None = None
 
     def listen(self, stack: ExitStack) -> None:
+        vars(self).clear()
+        stack.callback(vars(self).clear)
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
+            for number in stop_signals():
                 stack.callback(signal.signal, number, signal.signal(number, self.request))
 
     def request(self, number: int, frame: object) -> None:
-        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
-        if number == signal.SIGINT and time.perf_counter() > self.time + 1:
-            raise KeyboardInterrupt
-        self.number, self.time = number, time.perf_counter()
+        if not self.number:
+            self.number, self.time = number, time.perf_counter()
+            with suppress(OSError):  # not print, which the signal may have interrupted
+                os.write(2, b"\nStopping, and saving first. Ctrl-C again stops without saving.\n")
+            if self.rewind:
+                self.exit()
+        elif time.perf_counter() > self.time + 1:  # `timeout` and `make` pass one Ctrl-C on twice
+            if number == signal.SIGINT or (number == signal.SIGTERM and not self.is_saving):
+                self.number = number
+                self.exit()
 
     def exit(self) -> NoReturn:
         raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+
+
+STOP = Stop()
+
+
+@contextmanager
+def rewindable(part: Any = None) -> Iterator[None]:
+    """Inside, envs run, and only `part` changes. Its state_dict must be one that stays as it is."""
+    STOP.rewind = Rewind(torch.get_rng_state(), part, part and part.state_dict())
+    if STOP.number:
+        STOP.exit()
+    yield
+    STOP.rewind = None  # after an exception it stays, for Run.__exit__
+
+
+class Output:
+    """A stream that falls silent once it cannot be written, so that a dead pipe costs no run."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream or open(os.devnull, "w")
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self.stream, name)
+        return partial(self.attempt, method) if name in ("write", "flush") else method
+
+    def attempt(self, method: Callable[..., Any], *text: str) -> Any:
+        try:
+            return method(*text)
+        except OSError:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
 
 
 # The run
@@ -1386,7 +1603,9 @@ class Stop:
 @contextmanager
 def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> Iterator["Run"]:
     """Its folder is first touched by Run.start, so a mistake before that leaves nothing behind."""
-    with ExitStack() as stack:
+    check_args(args)
+    outputs: list[Any] = [Output(sys.stdout), Output(sys.stderr)]
+    with redirect_stdout(outputs[0]), redirect_stderr(outputs[1]), ExitStack() as stack:
         workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
         run = stack.push(Run(args, set_up_torch(args)))
         with closing(Env(args)) as env:
@@ -1400,12 +1619,12 @@ class Run(ExitStack):
 
     env: Env  # closed: it tells the spaces
     workers: Any
+    stride = 1  # the steps that the loop last asked room for
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.folder = args, device, run_folder(args)
-        self.progress, self.stop, self.clock = Progress(), Stop(), time.perf_counter()
-        self.request_stop = self.stop.request
+        self.progress, self.clock, self.request_stop = Progress(), time.perf_counter(), STOP.request
         if args.track:
             import_extra("wandb", "--track")
 
@@ -1420,9 +1639,22 @@ class Run(ExitStack):
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
-        if isinstance(error, RunError) and hasattr(self, "bar"):
-            raise RunError(f"{error}; the run stopped after step {self.steps}") from error
+        rewind, STOP.rewind = STOP.rewind, None
+        with ExitStack() as stack:
+            stack.callback(super().__exit__, kind, error, traceback)
+            if error is None or not hasattr(self, "bar"):
+                return
+            if rewind:
+                self.checkpoints.save(rewind)
+                self.bar.close()
+                advice = "add --resume to continue"
+                advice = advice if self.args.checkpoint_secs else "only its policy is saved"
+                say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
+            if STOP.number:  # which may also have ended a worker or a simulator
+                STOP.exit()
+            if isinstance(error, RunError) or (rewind and isinstance(error, SystemExit)):
+                cause = error if isinstance(error, RunError) else "the env called sys.exit"
+                raise RunError(f"{cause}; the run stopped after step {self.steps}") from error
 
     @property
     def steps(self) -> int:
@@ -1440,10 +1672,9 @@ class Run(ExitStack):
         if args.resume and self.checkpoints.path.exists():
             self.checkpoints.load()
         else:
-            for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
-                file.unlink()
+            clear_folder(args, folder)
         write_config(args, folder, self.device)
-        self.curves = self.enter_context(Curves(args, folder))
+        self.curves = self.enter_context(closing(Curves(args, folder, self.steps)))
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
@@ -1452,11 +1683,13 @@ class Run(ExitStack):
         self.bar = self.enter_context(
             tqdm(total=args.total_time_steps, initial=self.steps, **style)
         )
-        self.stop.listen(self)
+        STOP.listen(self)
         self.lap()
+        self.evaluate_if_due()  # one that a stop cut short
 
     def has_room_for(self, steps: int) -> bool:
-        goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
+        self.stride, goal = steps, self.args.reward_stop
+        latest = self.progress.evaluations[-2:]
         if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
             return False
         return not self.result and self.steps + steps <= self.args.total_time_steps
@@ -1465,7 +1698,7 @@ class Run(ExitStack):
         self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
     ) -> None:
         """Count and log some steps. Then evaluate, save or stop, if it is time to."""
-        progress, every = self.progress, self.args.eval_every
+        progress = self.progress
         for tag, value in figures.items():
             if tag.startswith("losses/") and not math.isfinite(value):
                 raise RunError(f"{tag} is {value}: try a lower learning rate")
@@ -1478,8 +1711,8 @@ class Run(ExitStack):
         if figures:
             self.log(figures | {"charts/SPS": self.speed()}, self.steps)
         self.bar.update(self.steps - self.bar.n)
-        if every and self.steps // every > (self.steps - steps) // every:
-            self.evaluate()
+        if self.has_room_for(self.stride):  # `finish` saves before the last evaluation
+            self.evaluate_if_due()
         self.curves.file.flush()
         self.stop_if_asked()
         if self.clock >= self.checkpoints.due:
@@ -1507,6 +1740,11 @@ class Run(ExitStack):
     def speed(self) -> float:
         return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
 
+    def evaluate_if_due(self) -> None:
+        every, evaluations = self.args.eval_every, self.progress.evaluations
+        if every and self.steps // every > (evaluations[-1][0] if evaluations else 0) // every:
+            self.evaluate()
+
     def evaluate(self) -> None:
         self.evaluator.evaluate()
         self.lap()
@@ -1516,18 +1754,16 @@ class Run(ExitStack):
         self.lap()
 
     def stop_if_asked(self) -> None:
-        if self.stop.number:
-            self.save_checkpoint()
-            self.bar.close()
-            advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
-            say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-            self.stop.exit()
+        if STOP.number:
+            with rewindable():  # which raises, and __exit__ saves
+                pass
 
     def finish(self) -> dict[str, Any]:
         if self.result:
             return self.result
         progress = self.progress
         if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
+            self.save_checkpoint()  # an env may crash the process
             self.evaluate()
         self.save_checkpoint()
         self.curves.file.flush()
@@ -1650,6 +1886,28 @@ def convert(text: Any, kind: Any, low: float, high: float) -> Any:
     return kind(text)
 
 
+def read_setting(setting: Any, text: Any) -> Any:
+    low, high = (setting.metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+    text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
+    try:
+        return convert(text, setting.type, low, high)
+    except ValueError as error:
+        raise RunError(f"--{setting.name} must be {error}, not {text!r}") from None
+
+
+def check_args(args: Args) -> None:
+    """Settings that come from Python are read as if they had been typed."""
+    for setting in (each for each in fields(args) if each.metadata):
+        value, kind = getattr(args, setting.name), get_origin(setting.type) or setting.type
+        if value is None and kind in (str, bool):
+            setattr(args, setting.name, kind())
+        elif kind is tuple:
+            words = list(map(str, np.ravel(value)))
+            setattr(args, setting.name, read_setting(setting, words) if words else ())
+        elif not (kind is dict and isinstance(value, dict)):
+            setattr(args, setting.name, read_setting(setting, str(value)))
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     words = sys.argv[1:] if argv is None else map(str, argv)
     words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
@@ -1660,25 +1918,25 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         nearest = difflib.get_close_matches(unknown[0].split("=")[0].lstrip("-"), settings, n=1)
         advice = f"did you mean --{nearest[0]}?" if nearest else "see --help"
         raise RunError(f"{unknown[0]} is not a flag: {advice}")
-    values = {}
-    for name, text in vars(given).items():
-        low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
-        text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
-        try:
-            values[name] = convert(text, settings[name].type, low, high)
-        except ValueError as error:
-            raise RunError(f"--{name} must be {error}, not {text!r}") from None
+    values = {name: read_setting(settings[name], text) for name, text in vars(given).items()}
     if "env_id" in values and values["env_id"] not in gym.registry:
         by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
         values["env_id"] = by_lower_case.get(values["env_id"].lower(), values["env_id"])
-    return Args(**values)
+    args = Args(**values)
+    vars(args)["typed"] = set(values)
+    return args
 
 
 def main() -> None:
     try:
         train(parse_args())
-    except (RunError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-        sys.exit(f"error: {' '.join(str(error).split()) or 'out of memory'}")
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if isinstance(error, RunError) or (isinstance(error, OSError) and not is_from_user(error)):
+            sys.exit(f"error: {cause}")
+        if is_out_of_memory(error) and not is_from_user(error):
+            sys.exit(f"error: out of memory: lower the buffer's or the networks' size ({cause})")
+        raise
     except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

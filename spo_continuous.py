@@ -1,6 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "numpy", "tensorboard", "tqdm"]
+# dependencies = [
+#     "torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "mujoco<3.12", "numpy", "tensorboard", "tqdm"
+# ]
 # ///
 """Simple Policy Optimization (SPO, arXiv 2401.16025) for continuous actions.
 
@@ -31,9 +33,18 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    ExitStack,
+    closing,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from itertools import pairwise
@@ -41,11 +52,14 @@ from pathlib import Path
 from types import UnionType
 from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_origin
 
+if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
 import gymnasium as gym
 import mujoco
 import numpy as np
 import torch
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
@@ -289,7 +303,8 @@ class Collector:
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
 
     def collect(self) -> tuple[Rollout, list["Episode"]]:
-        rollout, episodes = self.envs.play(self.agent)
+        with rewindable(self):
+            rollout, episodes = self.envs.play(self.agent)
         if self.args.norm_reward:
             rollout = rollout._replace(rewards=self.scale_rewards(rollout))
         return rollout, episodes
@@ -415,6 +430,7 @@ def train(args: Args) -> dict[str, Any]:
 #   flatten_parameters    makes many parameters one vector, which is stepped in one call
 #   flat_optimizer        an optimiser of such vectors, whose rates are tensors
 #   clip_gradient         shortens their joint gradient
+#   rewindable            marks where a stop or a failure can save the run as it just was
 #   as_graph              replays a step as a CUDA graph, with --cuda_graphs
 #   summarise             reduces the metrics of many steps to numbers
 #   load_initial_weights  --init_from
@@ -434,6 +450,19 @@ NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 class RunError(Exception):
     """A mistake or a failure that one line explains."""
+
+
+def is_from_user(error: BaseException | None) -> bool:
+    """Whether it passed through code that is neither this script's nor its libraries'."""
+    known = {__name__, "gymnasium", "mujoco", "numpy", "torch", *sys.stdlib_module_names}
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in frames} - known
+    return any(module.partition(".")[0] not in known | {"tensorboard"} for module in modules)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_the_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def say(message: str) -> None:
@@ -847,6 +876,10 @@ def make_env(args: Args) -> gym.Env:
         if isinstance(error, gym.error.UnregisteredEnv) and nearest:
             raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
         cause = f"{type(error).__name__}: {error}"
+        is_bad_key = any(f"keyword argument '{key}'" in cause for key in args.env_kwargs)
+        is_plain = is_bad_key or isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not is_plain and (is_from_user(error) or is_from_user(error.__context__)):
+            traceback.print_exception(error)
         if type(error) is ImportError and nearest:  # a version that Gymnasium has retired
             cause += f" The nearest other id is {nearest[0]}."
         kwargs = f" with --env_kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
@@ -930,12 +963,14 @@ class TrainingEnv(Env):
         self.restart()
 
     def restart(self) -> None:
-        self.actions: list[np.ndarray] = []
+        self.actions = np.empty(0)  # with room to spare, so that state_dict needs no copy
         self.reset(derive_seed(self.args.seed, self.index, self.episodes))
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
         if self.length < LONGEST_EPISODE:
-            self.actions.append(action)
+            if self.length == len(self.actions):
+                self.actions = np.tile(self.actions if self.length else action, (4, 1))
+            self.actions[self.length] = action
         return super().step(action)
 
     def next_episode(self) -> Episode:
@@ -949,7 +984,8 @@ class TrainingEnv(Env):
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"episodes": self.episodes, "past_steps": self.past_steps, "length": self.length}
-        return counts | {"actions": np.array(self.actions), "obs": self.obs}
+        actions = self.actions[: min(self.length, LONGEST_EPISODE)]
+        return counts | {"actions": actions, "obs": self.obs}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """Replay the saved episode, and tell whether it goes on."""
@@ -972,7 +1008,10 @@ class EnvList(list[TrainingEnv]):
     """Envs that are stepped together."""
 
     def __init__(self, args: Args, indices: Iterable[int]) -> None:
-        super().__init__(TrainingEnv(args, index) for index in indices)
+        with ExitStack() as unless_one_fails:
+            unless_one_fails.callback(self.close)
+            self.extend(TrainingEnv(args, index) for index in indices)
+            unless_one_fails.pop_all()
 
     def observe(self) -> np.ndarray:
         return np.array([env.obs for env in self])
@@ -1031,6 +1070,9 @@ class Player:
             episodes += ended_episodes
         return Rollout(noise, *map(np.array, zip(*played, strict=True))), episodes
 
+    def play_and_save(self, policy: Policy, noise: np.ndarray) -> tuple[Any, Any]:
+        return self.play(policy, noise), self.save()
+
 
 class EnvPool:
     """All the envs, shared out among the workers."""
@@ -1040,6 +1082,7 @@ class EnvPool:
         edges = np.linspace(0, args.num_envs, max(count, 1) + 1, dtype=int).tolist()
         self.args, self.shares = args, [range(*edge) for edge in pairwise(edges)]
         self.workers = Workers([partial(Player, args, share) for share in self.shares], count == 0)
+        self.states: list[dict[str, Any]] = []  # kept here, so that saving needs no living worker
 
     def play(self, agent: Agent) -> tuple[Rollout, list[Episode]]:
         # The noise is drawn here, so the result does not depend on who plays which env.
@@ -1057,16 +1100,22 @@ class EnvPool:
 
     def share_out(self, policy: Policy, noise: np.ndarray) -> tuple[Rollout, list[Episode]]:
         jobs = [(policy, noise[:, share]) for share in self.shares]
-        parts, episodes = zip(*self.workers.map("play", jobs), strict=True)
+        results, states = zip(*self.workers.map("play_and_save", jobs), strict=True)
+        parts, episodes = zip(*results, strict=True)
+        self.states = [state for share in states for state in share]
         rollout = Rollout(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
         return rollout, sorted(episode for share in episodes for episode in share)
 
     def save(self) -> list[dict[str, Any]]:
-        shares = self.workers.map("save", [()] * len(self.shares))
-        return [state for share in shares for state in share]
+        if not self.states:
+            shares = self.workers.map("save", [()] * len(self.shares))
+            self.states = [state for share in shares for state in share]
+        return self.states
 
     def restore(self, states: list[dict[str, Any]]) -> None:
         list(self.workers.map("restore", [(states,)] * len(self.shares)))
+        self.states = []
+        self.save()
 
     def close(self) -> None:
         self.workers.close()
@@ -1084,6 +1133,11 @@ class Host:
             return None
         self.guest = self.guest or self.build()
         return getattr(self.guest, method)(*job)
+
+    def close(self) -> None:
+        guest, self.guest = self.guest, None
+        if guest is not None and hasattr(guest, "close"):
+            guest.close()
 
 
 class Workers:
@@ -1107,19 +1161,20 @@ class Workers:
         busy, results = dict[Any, int](), dict[int, Any]()
         for wanted in range(len(jobs)):
             while wanted not in results:
+                self.check_alive()  # a dead worker's pipe stays open if its env has forked
                 try:
                     while free and waiting:
                         pipe, (index, job) = free.pop(0), waiting.pop(0)
                         pipe.send_bytes(pickle.dumps((method, job), protocol=5))
                         busy[pipe] = index
-                    ready: list[Any] = multiprocessing.connection.wait(list(busy))
-                    pipe = ready[0]
-                    results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
-                    free.append(pipe)
-                except (EOFError, OSError) as error:
+                    ready: list[Any] = multiprocessing.connection.wait(list(busy), timeout=1)
+                    for pipe in ready[:1]:
+                        results[busy.pop(pipe)] = pickle.loads(pipe.recv_bytes())
+                        free.append(pipe)
+                except (EOFError, OSError):
                     self.processes[pipe].join(timeout=5)
-                    code = self.processes[pipe].exitcode
-                    raise RunError(f"a worker process died with exit code {code}") from error
+                    self.check_alive()
+                    raise
             if isinstance(results[wanted], RunError):
                 raise results[wanted]
             yield results.pop(wanted)
@@ -1127,8 +1182,19 @@ class Workers:
     def rebuild(self, build: Callable[[], Any]) -> None:
         list(self.map("rebuild", [(build,)] * max(len(self.processes), 1)))
 
+    def check_alive(self) -> None:
+        for process in self.processes.values():
+            if not process.is_alive():
+                raise RunError(f"a worker process died with exit code {process.exitcode}")
+
     def close(self) -> None:
+        if self.local:
+            self.local.close()
+        for process in self.processes.values():
+            process.terminate()  # it closes its envs
+        deadline = time.monotonic() + 5
         for pipe, process in self.processes.items():
+            process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
             pipe.close()
@@ -1137,21 +1203,28 @@ class Workers:
 def serve(pipe: Any, build: Callable[[], Any]) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(5)
         os._exit(1)
 
+    def on_signal(number: int, frame: object) -> None:  # an env's children would inherit SIG_IGN
+        if number == signal.SIGTERM:  # the others are the parent's to answer
+            signal.signal(number, lambda *_: None)
+            sys.exit(128 + number)
+
+    for number in stop_signals():
+        signal.signal(number, on_signal)
     threading.Thread(target=end_with_parent, daemon=True).start()
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)  # the parent needs its workers while it saves
     torch.set_num_threads(1)
     np.random.seed()  # forked envs that use NumPy's global stream must not all draw the same
-    host = Host(build)
-    while True:
-        method, job = pickle.loads(pipe.recv_bytes())
-        try:
-            result = host.call(method, job)
-        except RunError as error:
-            result = error
-        pipe.send_bytes(pickle.dumps(result, protocol=5))
+    with closing(Host(build)) as host:
+        while True:
+            method, job = pickle.loads(pipe.recv_bytes())
+            try:
+                result = host.call(method, job)
+            except RunError as error:
+                result = error
+            pipe.send_bytes(pickle.dumps(result, protocol=5))
 
 
 def count_workers(requested: int | None, most: int) -> int:
@@ -1242,9 +1315,14 @@ def load(path: Path) -> dict[str, Any]:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
         else:
+            with zipfile.ZipFile(path) as archive:  # torch does not look at its checksums
+                if archive.testzip():
+                    raise zipfile.BadZipFile
             content = torch.load(path, map_location="cpu", weights_only=True)
         newer = content["format"] > FORMAT
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = "is cut off, damaged or not a run's file" if path.exists() else "does not exist"
         raise RunError(f"{path} {cause}") from error
     if newer:
@@ -1264,17 +1342,52 @@ def restore(part: Any, state: Any, source: Path) -> None:
 
 def load_initial_weights(args: Args, agent: nn.Module) -> None:
     if source := find_initial_file(args):
-        restore(agent, load(source).get("agent", {}), source)
+        content, kept = load(source), kept_weights(args)
+        check_source(args, source, content, always=["activation", "tanh_mean"])
+        own = {name: tensor for name, tensor in agent.state_dict().items() if name in kept}
+        restore(agent, content.get("agent", {}) | own, source)
 
 
 def find_initial_file(args: Args) -> Path | None:
-    if not args.init_from or (args.resume and (run_folder(args) / "checkpoint.pt").exists()):
+    folder, path = run_folder(args), Path(args.init_from).expanduser()
+    if not args.init_from or (args.resume and (folder / "checkpoint.pt").exists()):
         return None
-    path = Path(args.init_from).expanduser()
-    for file in path / "policy.pt", path / "checkpoint.pt", path:
+    own_copy = [folder / "init_from.pt"] * args.resume
+    for file in *own_copy, path / "policy.pt", path / "checkpoint.pt", path / "init_from.pt", path:
         if file.is_file():
             return file
     raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
+
+
+def is_given(args: Args, name: str) -> bool:
+    """Whether the user chose this setting, on the command line or in Python."""
+    typed = name in vars(args).get("typed", ())
+    return typed or getattr(args, name, None) != getattr(default_args(args), name, None)
+
+
+def kept_weights(args: Args) -> list[str]:
+    """Those that a given flag sets, in place of --init_from."""
+    flags = {"alpha": "log_alpha", "init_log_std": "log_std"} if args.init_from else {}
+    return [weights for name, weights in flags.items() if is_given(args, name)]
+
+
+def check_source(args: Args, source: Path, content: Any, always: Sequence[str] = ()) -> None:
+    """Refuse a given flag that the networks of --init_from contradict."""
+    theirs: dict[str, Any] = {}
+    with suppress(RunError, KeyError):
+        theirs |= load(source.with_name("config.json"))["args"]
+    for network in content.get("networks", [])[:1]:
+        *hidden, _ = (layer for layer in network["layers"] if layer["kind"] == "linear")
+        if hidden:
+            theirs["activation"] = network["layers"][1]["kind"]
+        theirs["hidden_sizes"] = [len(layer["bias"]) for layer in hidden]
+        theirs["norm_obs"] = bool(network["mean"].any())
+        theirs["tanh_mean"] = content["heads"][0]["kind"] == "squash"
+    ours = learning_settings(args)
+    for name in "activation", "tanh_mean", "hidden_sizes", "norm_obs":
+        differs = name in ours and theirs.get(name, ours[name]) != ours[name]
+        if differs and (name in always or is_given(args, name)):
+            raise RunError(f"{source} was trained with --{name} {theirs[name]}, not {ours[name]}")
 
 
 def import_extra(module: str, needed_by: str) -> Any:
@@ -1309,17 +1422,20 @@ def script_name() -> str:
 
 
 def experiment_hash(args: Args) -> str:
-    return digest(SCRIPT, learning_settings(args) | {"seed": None})
+    return digest(SCRIPT, learning_settings(args) | {"seed": None}, kept_weights(args))
 
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
 
 
-def experiment_name(args: Args) -> str:
+def default_args(args: Args) -> Args:
     picks = {"env_id", "seed", "init_from", "tuned"} & vars(args).keys()  # some pick other defaults
-    plain = Args(**{key: getattr(args, key) for key in picks})
-    defaults = learning_settings(plain) | {"init_from": "", "tuned": False}
+    return Args(**{key: getattr(args, key) for key in picks})
+
+
+def experiment_name(args: Args) -> str:
+    defaults = learning_settings(default_args(args)) | {"init_from": "", "tuned": False}
     name = args.exp_name
     for key, value in learning_settings(args).items():
         if value != defaults[key]:
@@ -1375,7 +1491,29 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
         raise RunError(
             f"{folder} has no checkpoint to train further: start from it with --init_from"
         )
-    return None if longer else json.loads((folder / "result.json").read_bytes())
+    with suppress(ValueError, TypeError, KeyError):
+        if (result := json.loads((folder / "result.json").read_bytes()))["steps"]:
+            return None if longer else result
+    raise RunError(f"{folder / 'result.json'} is cut off or damaged: remove it, and resume")
+
+
+def clear_folder(args: Args, folder: Path) -> None:
+    """For a start from step 0. Weights go only where --overwrite asks for that."""
+    if source := find_initial_file(args):  # which may be one of the files that go
+        content = load(source)
+        save(folder / "init_from.pt", {"agent": content["agent"]} if "rng" in content else content)
+    elif args.overwrite:
+        (folder / "init_from.pt").unlink(missing_ok=True)
+    cut_curves(folder, {})
+    files = [file for x in RUN_FILES for file in folder.glob(x) if not file.match("events.*")]
+    if args.resume and any(file.suffix == ".pt" for file in files):
+        aside = folder / f"set_aside_{time.time_ns() // 10**6}"
+        for file in files:
+            os.renames(file, aside / file.relative_to(folder))
+        shutil.copy(folder / "config.json", aside)
+        say(f"There is no checkpoint, so the run starts again. Its policies are now in {aside}")
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def write_config(args: Args, folder: Path, device: torch.device) -> None:
@@ -1414,23 +1552,36 @@ class Progress:
     event_sizes: dict[str, int] = field(default_factory=dict)
 
 
-class Curves(ExitStack):
+def cut_curves(folder: Path, sizes: dict[str, int]) -> None:
+    """Files are emptied and not removed: a TensorBoard that is watching one would stall."""
+    for file in folder.glob("events.out.tfevents.*"):
+        os.truncate(file, min(sizes.get(file.name, 0), file.stat().st_size))
+
+
+class Curves:
     """The TensorBoard file, and its mirror at Weights & Biases."""
 
-    def __init__(self, args: Args, folder: Path) -> None:
-        super().__init__()
+    def __init__(self, args: Args, folder: Path, steps: int) -> None:
         # Records are written directly: SummaryWriter costs several times as much for each point.
-        name = f"events.out.tfevents.{time.time_ns()}"
-        self.file = self.enter_context(closing(RecordWriter((folder / name).open("wb"))))
+        self.file = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")
+        for _ in range(2):  # TensorBoard forgets the points from here on, but not at a first START
+            self.write(step=steps and steps + 1, session_log=SessionLog(status=SessionLog.START))
         rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
         self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        self.file.flush()
         self.tracker = None
-        if args.track:
+        if args.track:  # the first file that still holds points names the run over all its starts
+            first = min(x.name for x in folder.glob("events.out.tfevents.*") if x.stat().st_size)
             options = {"name": str(folder), "group": experiment_hash(args), "config": asdict(args)}
-            wandb = import_extra("wandb", "--track")
-            self.tracker = self.enter_context(wandb.init(dir=folder, **options))
+            options |= {"id": digest(first), "resume": "allow", "dir": str(folder)}
+            self.tracker = import_extra("wandb", "--track").init(**options)
             self.tracker.define_metric("*", step_metric="global_step")
+
+    def close(self) -> None:
+        self.file.close()
+        if self.tracker:  # a stop is no failure
+            self.tracker.finish(exit_code=int(isinstance(sys.exception(), Exception)))
 
     def write(self, **content: Any) -> None:
         self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
@@ -1450,7 +1601,7 @@ class Evaluator:
 
     def evaluate(self) -> None:
         run, earlier = self.run, self.run.progress.evaluations
-        with torch.random.fork_rng(devices=[]):  # evaluating never changes what is learned
+        with rewindable(), torch.random.fork_rng(devices=[]):  # it never changes what is learned
             torch.default_generator.manual_seed(0)
             had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
             scores, successes = evaluate(run.args, policy)
@@ -1487,25 +1638,36 @@ class Checkpoints:
             parts[f"{name}_optimizer"] = descent.optimizer
         self.due = time.perf_counter() + (run.args.checkpoint_secs or math.inf)
 
-    def save(self) -> None:
-        run, start = self.run, time.perf_counter()
-        if not run.args.checkpoint_secs:
-            return
+    def save(self, rewind: "Rewind | None" = None) -> None:
+        run, start, agent = self.run, time.perf_counter(), self.parts["agent"]
+        if not all(tensor.isfinite().all() for tensor in agent.state_dict().values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        STOP.is_saving = True
+        run.evaluator.save_policy("policy.pt")
+        if run.args.checkpoint_secs:
+            save(self.path, self.gather(rewind) | {"has_twin": vars(agent).get("has_twin", True)})
+        STOP.is_saving = False
+        end = time.perf_counter()
+        pause = max(
+            run.args.checkpoint_secs or math.inf, 50 * (end - start)
+        )  # under 2% of the time
+        self.due = end + pause
+
+    def gather(self, rewind: "Rewind | None") -> dict[str, Any]:
+        run, (rng, rewound, earlier) = self.run, rewind or (torch.get_rng_state(), None, None)
         run.curves.file.flush()
         events = run.folder.glob("events.out.tfevents.*")
         run.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-        state = {name: part.state_dict() for name, part in self.parts.items()}
-        if not all(tensor.isfinite().all() for tensor in state["agent"].values()):
-            raise RunError("the weights are NaN or infinite: try a lower learning rate")
-        run.evaluator.save_policy("policy.pt")
-        state |= {"progress": vars(run.progress), "rng": torch.get_rng_state()}
-        state["cuda_rng"] = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
-        save(self.path, state | {"has_twin": vars(self.parts["agent"]).get("has_twin", True)})
-        end = time.perf_counter()
-        self.due = end + max(run.args.checkpoint_secs, 50 * (end - start))  # under 2% of the time
+        state = {
+            name: earlier if x is rewound else x.state_dict() for name, x in self.parts.items()
+        }
+        cuda_rng = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
+        return state | {"progress": vars(run.progress), "rng": rng, "cuda_rng": cuda_rng}
 
     def load(self) -> None:
         run, state = self.run, load(self.path)
+        if missing := sorted({*self.parts, "progress"} - state.keys()):
+            raise RunError(f"{self.path} is no checkpoint of this script: it has no {missing[0]}")
         for name, part in self.parts.items():
             restore(part, state.pop(name), self.path)
         if not state.get("has_twin", True):
@@ -1515,31 +1677,84 @@ class Checkpoints:
         if run.device.type == "cuda" and state["cuda_rng"] is not None:
             torch.cuda.set_rng_state(state["cuda_rng"])
         (run.folder / "result.json").unlink(missing_ok=True)
-        for file in run.folder.glob("events.out.tfevents.*"):  # later points will be logged again
-            if file.name in run.progress.event_sizes:
-                os.truncate(file, min(run.progress.event_sizes[file.name], file.stat().st_size))
-            else:
-                file.unlink()
+        cut_curves(run.folder, run.progress.event_sizes)  # later points will be logged again
 
 
-class Stop:
-    """Notes a signal, so that the run can save before it ends."""
+# Stopping
 
-    number, time = 0, math.inf
+
+def stop_signals() -> list[int]:
+    hang_up = getattr(signal, "SIGHUP", None)  # a closed terminal, which nohup has us ignore
+    is_heard = hang_up and signal.getsignal(hang_up) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([hang_up] if hang_up and is_heard else [])]
+
+
+class Rewind(NamedTuple):
+    """What puts a run back to its last whole state."""
+
+    rng: Tensor
+    part: Any
+    state: Any
+
+
+class Stop(threading.local):
+    """A signal ends the run at once where it can be rewound, and otherwise after its update."""
+
+    number, time, is_saving = 0, math.inf, False
+    rewind: Rewind | None = None
 
     def listen(self, stack: ExitStack) -> None:
+        vars(self).clear()
+        stack.callback(vars(self).clear)
         if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
+            for number in stop_signals():
                 stack.callback(signal.signal, number, signal.signal(number, self.request))
 
     def request(self, number: int, frame: object) -> None:
-        # `timeout` and `make` pass one Ctrl-C on twice. A later one means "now".
-        if number == signal.SIGINT and time.perf_counter() > self.time + 1:
-            raise KeyboardInterrupt
-        self.number, self.time = number, time.perf_counter()
+        if not self.number:
+            self.number, self.time = number, time.perf_counter()
+            with suppress(OSError):  # not print, which the signal may have interrupted
+                os.write(2, b"\nStopping, and saving first. Ctrl-C again stops without saving.\n")
+            if self.rewind:
+                self.exit()
+        elif time.perf_counter() > self.time + 1:  # `timeout` and `make` pass one Ctrl-C on twice
+            if number == signal.SIGINT or (number == signal.SIGTERM and not self.is_saving):
+                self.number = number
+                self.exit()
 
     def exit(self) -> NoReturn:
         raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
+
+
+STOP = Stop()
+
+
+@contextmanager
+def rewindable(part: Any = None) -> Iterator[None]:
+    """Inside, envs run, and only `part` changes. Its state_dict must be one that stays as it is."""
+    STOP.rewind = Rewind(torch.get_rng_state(), part, part and part.state_dict())
+    if STOP.number:
+        STOP.exit()
+    yield
+    STOP.rewind = None  # after an exception it stays, for Run.__exit__
+
+
+class Output:
+    """A stream that falls silent once it cannot be written, so that a dead pipe costs no run."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream or open(os.devnull, "w")
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self.stream, name)
+        return partial(self.attempt, method) if name in ("write", "flush") else method
+
+    def attempt(self, method: Callable[..., Any], *text: str) -> Any:
+        try:
+            return method(*text)
+        except OSError:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
 
 
 # The run
@@ -1548,7 +1763,9 @@ class Stop:
 @contextmanager
 def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> Iterator["Run"]:
     """Its folder is first touched by Run.start, so a mistake before that leaves nothing behind."""
-    with ExitStack() as stack:
+    check_args(args)
+    outputs: list[Any] = [Output(sys.stdout), Output(sys.stderr)]
+    with redirect_stdout(outputs[0]), redirect_stderr(outputs[1]), ExitStack() as stack:
         workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
         run = stack.push(Run(args, set_up_torch(args)))
         with closing(Env(args)) as env:
@@ -1562,12 +1779,12 @@ class Run(ExitStack):
 
     env: Env  # closed: it tells the spaces
     workers: Any
+    stride = 1  # the steps that the loop last asked room for
 
     def __init__(self, args: Args, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.folder = args, device, run_folder(args)
-        self.progress, self.stop, self.clock = Progress(), Stop(), time.perf_counter()
-        self.request_stop = self.stop.request
+        self.progress, self.clock, self.request_stop = Progress(), time.perf_counter(), STOP.request
         if args.track:
             import_extra("wandb", "--track")
 
@@ -1582,9 +1799,22 @@ class Run(ExitStack):
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
-        if isinstance(error, RunError) and hasattr(self, "bar"):
-            raise RunError(f"{error}; the run stopped after step {self.steps}") from error
+        rewind, STOP.rewind = STOP.rewind, None
+        with ExitStack() as stack:
+            stack.callback(super().__exit__, kind, error, traceback)
+            if error is None or not hasattr(self, "bar"):
+                return
+            if rewind:
+                self.checkpoints.save(rewind)
+                self.bar.close()
+                advice = "add --resume to continue"
+                advice = advice if self.args.checkpoint_secs else "only its policy is saved"
+                say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
+            if STOP.number:  # which may also have ended a worker or a simulator
+                STOP.exit()
+            if isinstance(error, RunError) or (rewind and isinstance(error, SystemExit)):
+                cause = error if isinstance(error, RunError) else "the env called sys.exit"
+                raise RunError(f"{cause}; the run stopped after step {self.steps}") from error
 
     @property
     def steps(self) -> int:
@@ -1602,10 +1832,9 @@ class Run(ExitStack):
         if args.resume and self.checkpoints.path.exists():
             self.checkpoints.load()
         else:
-            for file in [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
-                file.unlink()
+            clear_folder(args, folder)
         write_config(args, folder, self.device)
-        self.curves = self.enter_context(Curves(args, folder))
+        self.curves = self.enter_context(closing(Curves(args, folder, self.steps)))
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
@@ -1614,11 +1843,13 @@ class Run(ExitStack):
         self.bar = self.enter_context(
             tqdm(total=args.total_time_steps, initial=self.steps, **style)
         )
-        self.stop.listen(self)
+        STOP.listen(self)
         self.lap()
+        self.evaluate_if_due()  # one that a stop cut short
 
     def has_room_for(self, steps: int) -> bool:
-        goal, latest = self.args.reward_stop, self.progress.evaluations[-2:]
+        self.stride, goal = steps, self.args.reward_stop
+        latest = self.progress.evaluations[-2:]
         if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
             return False
         return not self.result and self.steps + steps <= self.args.total_time_steps
@@ -1627,7 +1858,7 @@ class Run(ExitStack):
         self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
     ) -> None:
         """Count and log some steps. Then evaluate, save or stop, if it is time to."""
-        progress, every = self.progress, self.args.eval_every
+        progress = self.progress
         for tag, value in figures.items():
             if tag.startswith("losses/") and not math.isfinite(value):
                 raise RunError(f"{tag} is {value}: try a lower learning rate")
@@ -1640,8 +1871,8 @@ class Run(ExitStack):
         if figures:
             self.log(figures | {"charts/SPS": self.speed()}, self.steps)
         self.bar.update(self.steps - self.bar.n)
-        if every and self.steps // every > (self.steps - steps) // every:
-            self.evaluate()
+        if self.has_room_for(self.stride):  # `finish` saves before the last evaluation
+            self.evaluate_if_due()
         self.curves.file.flush()
         self.stop_if_asked()
         if self.clock >= self.checkpoints.due:
@@ -1669,6 +1900,11 @@ class Run(ExitStack):
     def speed(self) -> float:
         return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
 
+    def evaluate_if_due(self) -> None:
+        every, evaluations = self.args.eval_every, self.progress.evaluations
+        if every and self.steps // every > (evaluations[-1][0] if evaluations else 0) // every:
+            self.evaluate()
+
     def evaluate(self) -> None:
         self.evaluator.evaluate()
         self.lap()
@@ -1678,18 +1914,16 @@ class Run(ExitStack):
         self.lap()
 
     def stop_if_asked(self) -> None:
-        if self.stop.number:
-            self.save_checkpoint()
-            self.bar.close()
-            advice = "add --resume to continue" if self.args.checkpoint_secs else "nothing is saved"
-            say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-            self.stop.exit()
+        if STOP.number:
+            with rewindable():  # which raises, and __exit__ saves
+                pass
 
     def finish(self) -> dict[str, Any]:
         if self.result:
             return self.result
         progress = self.progress
         if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
+            self.save_checkpoint()  # an env may crash the process
             self.evaluate()
         self.save_checkpoint()
         self.curves.file.flush()
@@ -1778,6 +2012,28 @@ def convert(text: Any, kind: Any, low: float, high: float) -> Any:
     return kind(text)
 
 
+def read_setting(setting: Any, text: Any) -> Any:
+    low, high = (setting.metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
+    text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
+    try:
+        return convert(text, setting.type, low, high)
+    except ValueError as error:
+        raise RunError(f"--{setting.name} must be {error}, not {text!r}") from None
+
+
+def check_args(args: Args) -> None:
+    """Settings that come from Python are read as if they had been typed."""
+    for setting in (each for each in fields(args) if each.metadata):
+        value, kind = getattr(args, setting.name), get_origin(setting.type) or setting.type
+        if value is None and kind in (str, bool):
+            setattr(args, setting.name, kind())
+        elif kind is tuple:
+            words = list(map(str, np.ravel(value)))
+            setattr(args, setting.name, read_setting(setting, words) if words else ())
+        elif not (kind is dict and isinstance(value, dict)):
+            setattr(args, setting.name, read_setting(setting, str(value)))
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     words = sys.argv[1:] if argv is None else map(str, argv)
     words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
@@ -1788,25 +2044,25 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         nearest = difflib.get_close_matches(unknown[0].split("=")[0].lstrip("-"), settings, n=1)
         advice = f"did you mean --{nearest[0]}?" if nearest else "see --help"
         raise RunError(f"{unknown[0]} is not a flag: {advice}")
-    values = {}
-    for name, text in vars(given).items():
-        low, high = (settings[name].metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
-        text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
-        try:
-            values[name] = convert(text, settings[name].type, low, high)
-        except ValueError as error:
-            raise RunError(f"--{name} must be {error}, not {text!r}") from None
+    values = {name: read_setting(settings[name], text) for name, text in vars(given).items()}
     if "env_id" in values and values["env_id"] not in gym.registry:
         by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
         values["env_id"] = by_lower_case.get(values["env_id"].lower(), values["env_id"])
-    return Args(**values)
+    args = Args(**values)
+    vars(args)["typed"] = set(values)
+    return args
 
 
 def main() -> None:
     try:
         train(parse_args())
-    except (RunError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-        sys.exit(f"error: {' '.join(str(error).split()) or 'out of memory'}")
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        if isinstance(error, RunError) or (isinstance(error, OSError) and not is_from_user(error)):
+            sys.exit(f"error: {cause}")
+        if is_out_of_memory(error) and not is_from_user(error):
+            sys.exit(f"error: out of memory: lower the buffer's or the networks' size ({cause})")
+        raise
     except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

@@ -9,28 +9,63 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.util.tensor_util import make_ndarray
 
+LONGEST_CHECKED = 10_000  # bytes. Longer records hold images and the like, which are never used
+
+
+def crc_table() -> np.ndarray:
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
+    return table
+
+
+def are_intact(data: bytes, spans: np.ndarray) -> np.ndarray:
+    """Whether each record matches the masked CRC-32C after it. Those of one length go together."""
+    raw, table = np.frombuffer(data, np.uint8), crc_table()
+    lengths, intact = spans[:, 1] - spans[:, 0], np.ones(len(spans), bool)
+    for length in np.unique(lengths[lengths <= LONGEST_CHECKED]):
+        alike = lengths == length
+        records = np.lib.stride_tricks.sliding_window_view(raw, length + 4)[spans[alike, 0]]
+        crc = np.full(len(records), 0xFFFFFFFF, np.uint32)
+        for column in records[:, :-4].T.copy():
+            crc = table.take(crc.astype(np.uint8) ^ column) ^ (crc >> 8)
+        masked = (~crc >> 15 | ~crc << 17) + np.uint32(0xA282EAD8)
+        intact[alike] = masked == records[:, -4:].copy().view("<u4")[:, 0]
+    return intact
+
 
 class EventFiles:
     """The event files of one folder. A record is a length, a checksum, an Event and a checksum."""
 
     def __init__(self, folder: Path) -> None:
-        self.files = sorted(folder.glob("events.out.tfevents.*"))
-        self.cut_off = False
+        self.files = sorted(x for x in folder.glob("events.out.tfevents.*") if x.stat().st_size)
+        self.cut_off = self.damaged = False
+
+    def spans(self, data: bytes) -> list[list[int]]:
+        """Where each intact Event starts and ends."""
+        edges, position, read = list[int](), 0, struct.Struct("<Q").unpack_from
+        while position + 12 <= len(data):
+            end = position + 12 + read(data, position)[0]
+            if not position + 12 < end <= len(data) - 4:
+                break
+            edges += position + 12, end
+            position = end + 4
+        spans = np.array(edges, np.int64).reshape(-1, 2)
+        intact = are_intact(data, spans)
+        self.cut_off |= position < len(data)
+        self.damaged |= not intact.all()
+        return spans[intact].tolist()
 
     def events(self, file: Path, tag: str) -> Iterator[Event]:
         """The file's first and last event, and those between that may hold the tag."""
-        data, wanted, position = file.read_bytes(), tag.encode(), 0
-        try:
-            while position < len(data):
-                start = position + 12
-                end = start + struct.unpack_from("<Q", data, position)[0]
-                if end + 4 > len(data) or end == start:
-                    raise DecodeError
-                if position == 0 or end + 4 == len(data) or data.find(wanted, start, end) >= 0:
+        data, wanted = file.read_bytes(), tag.encode()
+        spans = self.spans(data)
+        for start, end in spans:
+            if start == spans[0][0] or end == spans[-1][1] or data.find(wanted, start, end) >= 0:
+                try:
                     yield Event.FromString(data[start:end])
-                position = end + 4
-        except (struct.error, DecodeError):
-            self.cut_off = True
+                except DecodeError:
+                    self.damaged = True
 
     def curve(self, tag: str) -> np.ndarray:
         """Rows of step, seconds and value. The time between two files does not count."""
@@ -54,7 +89,7 @@ class EventFiles:
 
     def flags(self) -> dict[str, str]:
         """CleanRL's table of hyperparameters, if there is one."""
-        for event in self.events(self.files[0], "hyperparameters"):
+        for event in self.events(self.files[0], "hyperparameters") if self.files else []:
             for value in event.summary.value:
                 if value.tag.startswith("hyperparameters") and value.tensor.string_val:
                     rows = value.tensor.string_val[0].decode(errors="replace").splitlines()[2:]

@@ -5,8 +5,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from runtools.cli import ToolError
 from runtools.jobs import Job, Progress
@@ -35,13 +35,40 @@ def plan_slots(
     return cores_per_run or cores // len(slots), slots
 
 
+@contextmanager
+def noting_stops() -> Iterator[list[tuple[int, float]]]:
+    """The signals that ask for a stop, and their times. It then ends the program as they ask."""
+    stops: list[tuple[int, float]] = []
+    numbers = [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
+    with ExitStack() as stack:
+        for number in {each for each in numbers if signal.getsignal(each) != signal.SIG_IGN}:
+            before = signal.signal(number, lambda got, _: stops.append((got, time.monotonic())))
+            stack.callback(signal.signal, number, before)
+        yield stops
+    if stops:
+        raise KeyboardInterrupt if stops[0][0] == signal.SIGINT else SystemExit(128 + stops[0][0])
+
+
+def stop_runs(processes: list[subprocess.Popen[bytes]], stops: list[tuple[int, float]]) -> None:
+    """Each run saves first. Signals within a second are one request, and a second one kills."""
+    for process in processes:
+        process.terminate()
+    with suppress(OSError):  # the terminal may be gone
+        print("Stopping the runs, which save first. Type the command again to resume.", flush=True)
+    while any(process.poll() is None for process in processes):
+        time.sleep(0.1)
+        hang_up = getattr(signal, "SIGHUP", None)
+        if any(when > stops[0][1] + 1 and number != hang_up for number, when in stops):
+            for process in processes:
+                process.kill()
+
+
 def run_locally(jobs: Sequence[Job], cores: int, slots: list[str]) -> None:
     waiting, free = [job for job in jobs if not job.finished()], list(slots)
     running: dict[subprocess.Popen[bytes], tuple[Job, str]] = {}
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with closing(Progress(jobs)) as progress:
-            while waiting or running:
+    with noting_stops() as stops, closing(Progress(jobs)) as progress:
+        try:
+            while (waiting or running) and not stops:
                 while waiting and free:
                     job, gpu = waiting.pop(0), free.pop(0)
                     running[job.start(cores, gpu)] = job, gpu
@@ -49,11 +76,6 @@ def run_locally(jobs: Sequence[Job], cores: int, slots: list[str]) -> None:
                 ended = [process for process in running if process.poll() is not None]
                 progress.show([job for job, _ in running.values()], f"{len(running)} running")
                 free += [running.pop(process)[1] for process in ended]
-    finally:
-        for process in running:
-            process.terminate()  # it saves first
-        for process in running:
-            process.wait()
-        if running:
-            print("Stopped. Type the command again to resume.", flush=True)
-        signal.signal(signal.SIGTERM, handler)
+        finally:
+            if running or stops:
+                stop_runs(list(running), stops)

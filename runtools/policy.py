@@ -8,6 +8,7 @@ into another return within one episode.
 """
 
 import json
+import zipfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
@@ -162,6 +163,9 @@ def load(path: str | Path, best: bool = False, use_script: bool = False) -> Poli
     if not file.exists():
         raise ToolError(f"{file} does not exist: give a run's seed_<n> folder, or a policy file")
     try:
+        with zipfile.ZipFile(file) as archive:  # torch does not look at its checksums
+            if archive.testzip():
+                raise zipfile.BadZipFile
         content = torch.load(file, map_location="cpu", weights_only=True)
         is_newer = content["format"] > FORMAT
         is_weights = "script" in content and "networks" not in content

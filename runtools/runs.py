@@ -75,6 +75,7 @@ def read_run(folder: Path, tag: str) -> Run:
     run = read(folder, events, events.curve(tag))
     run.remarks += ["was resumed"] * (len(events.files) > 1)
     run.remarks += ["has a cut-off event file, read up to the cut"] * events.cut_off
+    run.remarks += ["has damaged points in an event file, which are left out"] * events.damaged
     return run
 
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._dynamo  # optimisers import it, which would cost each forked run seconds
 from hypothesis import settings
 
 import toy_envs

@@ -2,10 +2,14 @@
 
 import importlib.util
 import json
+import multiprocessing
 import os
+import resource
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,6 +28,7 @@ ON_POLICY = [spo, ppo]
 OFF_POLICY = [sac, td3]
 GRADIENT_SCRIPTS = ON_POLICY + OFF_POLICY
 SCRIPTS = [*GRADIENT_SCRIPTS, ars]
+WITH_WORKERS = [*ON_POLICY, ars]
 SMALL = "--num_envs 4 --hidden_sizes 8 --critic_sizes 8"
 TINY = {
     "ars": "--num_directions 4 --top_directions 2 --num_workers 0",
@@ -100,6 +105,52 @@ def launch(program, words, **variables):
     return subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
 
 
+class Forked:
+    """A command in a process group of its own. Forking spares it the seconds that imports take."""
+
+    def __init__(self, program, words, **options):
+        self.log = Path(f"output_{time.time_ns()}.log")
+        self.log.touch()
+        context = multiprocessing.get_context("fork")
+        self.process = context.Process(target=self.run, args=(program, words), kwargs=options)
+        self.process.start()
+        self.pid = self.process.pid
+
+    def run(self, program, words, output="file", nohup=False, spare_bytes=0, **variables):
+        os.setsid()
+        os.environ.update(variables)
+        sys.argv = ["program", *words]
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
+        if spare_bytes:
+            limit = int(psutil.Process().memory_info().vms + spare_bytes)
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        reader, writer = os.pipe()
+        os.close(reader)
+        target = writer if output == "dead_pipe" else os.open(self.log, os.O_WRONLY | os.O_APPEND)
+        streams = [open(os.dup2(target, number), "w", 1, closefd=False) for number in (1, 2)]
+        sys.stdout, sys.stderr = (None, None) if output == "closed" else streams
+        program.main()
+
+    def output(self):
+        return self.log.read_text()
+
+    def poll(self):
+        return self.process.exitcode
+
+    def wait(self):
+        wait_for(lambda: self.poll() is not None)
+        return self.poll()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -143,6 +194,13 @@ def curves(folder):
 
 def values(tag, folder="run"):
     return [value for _, value in curves(folder)[tag]]
+
+
+def assert_same_run(first, second):
+    assert weights(first) == weights(second)
+    assert curves(first) == curves(second)
+    for key in "steps", "train_return", "eval_return":
+        assert read(f"{first}/result.json")[key] == read(f"{second}/result.json")[key]
 
 
 def contents(folder):

@@ -164,6 +164,12 @@ def test_a_gpu_without_kernels_gives_one_line(script, gpu, monkeypatch):
     assert train(script, "--cuda" if script is ars else "--no_cuda")["eval_return"] == 15
 
 
+@over(OFF_POLICY)
+def test_a_buffer_on_the_gpu_must_fit_the_host_that_saves_it(script):
+    typed = "--cuda --buffer_size 1e13 --total_time_steps 1e13"
+    assert "GB: lower --buffer_size" in refusal(script, flags(script, typed))
+
+
 @pytest.mark.parametrize("wanted", [True, False])
 def test_torch_deterministic_reaches_torch_and_cublas(wanted, monkeypatch):
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)

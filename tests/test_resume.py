@@ -3,7 +3,7 @@
 import errno
 import os
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,23 +14,22 @@ from helpers import (
     GRADIENT_SCRIPTS,
     ON_POLICY,
     SCRIPTS,
-    ars,
+    WITH_WORKERS,
+    Forked,
+    assert_same_run,
     contents,
     curves,
     flags,
     has_ended,
-    launch,
     over,
     read,
     refusal,
     train,
     train_until,
     wait_for,
-    weights,
 )
 
 HOPPER = "--env_id toy_envs:PausingHopper-v0 --total_time_steps 2048 --eval_every 512"
-WITH_WORKERS = [*ON_POLICY, ars]
 
 
 @contextmanager
@@ -38,28 +37,16 @@ def slow_run(script, text):
     """A real process that has logged points beyond its latest checkpoint."""
     text += " --num_workers 2" * (script in WITH_WORKERS)
     words = flags(script, f"{HOPPER} --run_dir run --checkpoint_secs 0.7 {text}")
-    process = launch(script.__file__, words, TOY_PAUSE="0.004")
 
     def past_a_checkpoint():
-        assert process.poll() is None, process.stdout.read()
+        assert process.poll() is None, process.output()
         if Path("run/checkpoint.pt").exists():
             saved = sum(read("run/checkpoint.pt")["progress"]["event_sizes"].values())
             return next(Path("run").glob("events.*")).stat().st_size > saved
 
-    try:
+    with Forked(script, words, TOY_PAUSE="0.004") as process:
         wait_for(past_a_checkpoint)
         yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def assert_same_run(first, second):
-    assert weights(first) == weights(second)
-    assert curves(first) == curves(second)
-    for key in "steps", "train_return", "eval_return":
-        assert read(f"{first}/result.json")[key] == read(f"{second}/result.json")[key]
 
 
 @over(SCRIPTS)
@@ -70,10 +57,11 @@ def test_resuming_after_a_signal_is_exact(script, number, status):
     with slow_run(script, "") as process:
         children = psutil.Process(process.pid).children()
         (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
-        output, _ = process.communicate(timeout=120)
+        process.wait()
+        output = process.output()
         wait_for(lambda: all(has_ended(child) for child in children))
     assert len(children) >= 2 * (script in WITH_WORKERS)
-    assert process.returncode == status and not Path("run/result.json").exists()
+    assert process.poll() == status and not Path("run/result.json").exists()
     if number != signal.SIGKILL:
         assert f"Stopped at step {read('run/checkpoint.pt')['progress']['steps']:,}" in output
         assert "Traceback" not in output
@@ -86,8 +74,9 @@ def test_resuming_after_a_signal_is_exact(script, number, status):
 def test_a_killed_worker_ends_the_run_with_an_error(script):
     with slow_run(script, "") as process:
         psutil.Process(process.pid).children()[-1].kill()
-        output, _ = process.communicate(timeout=120)
-    assert process.returncode == 1
+        process.wait()
+        output = process.output()
+    assert process.poll() == 1
     assert output.splitlines()[-1].startswith("error: a worker process died with exit code -9")
 
 

@@ -1,6 +1,10 @@
 """Tiny envs whose right answers are known. Scripts load them as toy_envs:Name-v0."""
 
+import multiprocessing
 import os
+import signal
+import subprocess
+import sys
 import time
 
 import gymnasium as gym
@@ -139,6 +143,58 @@ class Drift(gym.Env):
         return np.full((16, 16, 3), 20 * self.place % 256, np.uint8)
 
 
+def hang():
+    open("hanging", "w").close()
+    time.sleep(300)
+
+
+class Faulty(Drift):
+    """It misbehaves as TOY_FAULT says: most faults strike once it has made 59 steps."""
+
+    def __init__(self):
+        self.fault, self.total, self.child = os.environ.get("TOY_FAULT"), 0, None
+        if self.fault == "raise_in_constructor":
+            raise KeyError("mass")
+        if self.fault == "subprocess":
+            self.child = subprocess.Popen(["sleep", "300"])
+        if self.fault == "fork_and_crash":
+            self.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[300])
+            self.child.start()
+        if self.child:
+            open(f"child_{self.child.pid}", "w").close()
+
+    def reset(self, seed=None, options=None):
+        self.in_evaluation = seed < 2**31 and self.fault and "evaluation" in self.fault
+        if self.fault == "raise_in_reset" and self.total > 50:
+            raise TimeoutError
+        return super().reset(seed)
+
+    def step(self, action):
+        self.total += 1
+        if self.fault == "slow":
+            time.sleep(0.001)
+        if self.fault == "print":
+            print(self.total, flush=True)
+        if self.fault and (self.in_evaluation or self.total == 59):
+            strikes = self.fault.removesuffix(
+                "_in_evaluation" if self.in_evaluation else "_in_step"
+            )
+            if strikes == "hang":
+                hang()
+            if strikes == "raise":
+                raise TimeoutError
+            if strikes == "exit":
+                sys.exit(0)
+            if strikes in ("crash", "fork_and_crash"):
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+    def close(self):
+        if self.child:
+            self.child.terminate()
+            self.child.wait() if self.fault == "subprocess" else self.child.join()
+
+
 class Mirror(gym.Env):
     """The best action, worth 0, is side * x, for a side that holds all episode: not linear.
 
@@ -234,6 +290,7 @@ for each in Counter, Nested, Fork, Aim, Bits:
     gym.register(f"{each.__name__}-v0", each)
 gym.register("Mirror-v0", Mirror, max_episode_steps=10)
 gym.register("Drift-v0", Drift, max_episode_steps=7)
+gym.register("Faulty-v0", Faulty, max_episode_steps=7)
 gym.register("Dot-v0", Dot, max_episode_steps=10)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)
