@@ -19,9 +19,11 @@ import argparse
 import copy
 import difflib
 import hashlib
+import importlib.util
 import json
 import math
 import os
+import random
 import re
 import shlex
 import shutil
@@ -149,6 +151,8 @@ class Args:
     update_norm_obs: bool = flag(False, "standardise observations by moments that keep moving")
     target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
     num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
+
+    log_info: tuple[str, ...] = flag((), "keys of `info` to log as episodes end", group="your env")
 
 
 # --- The method. Actions are between -1 and 1, and are stretched only for the env. ----------------
@@ -605,18 +609,40 @@ class Goals:
         if env.env.has_wrapper_attr("compute_terminated"):
             self.terminated = batched(env, "compute_terminated", *trial)
         if not np.allclose(self.reward(*trial)[: len(rewards)], rewards, atol=1e-4):
-            raise RunError("--her needs compute_reward to give the rewards that the env's steps do")
+            raise RunError(
+                "--her needs compute_reward to give the rewards that the env's steps do, from the "
+                "two goals alone: a term that depends on the action or on `info` would be lost"
+            )
 
     def try_goals(self, env: "Env") -> tuple[tuple[np.ndarray, np.ndarray], list[float]]:
         """The goals after some first steps, then the same as if reached; and the steps' rewards."""
-        seen, rewards = [], []
+        seen, rewards, rng = [], [], np.random.default_rng(0)
         for seed in range(8):
             env.reset(seed)
-            rewards.append(env.step(np.zeros(env.action_space.shape))[1])
+            _, reward, *_ = env.step(rng.uniform(-1, 1, env.action_space.shape))
+            rewards.append(reward)
             seen.append(env.obs)
         obs = np.array(seen + seen)
         obs[len(seen) :, self.desired] = obs[len(seen) :, self.achieved]
         return self.split(obs), rewards
+
+    def ended_otherwise(self, next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        """Where a real termination was not the real goal's doing, such as a fall."""
+        otherwise = terminated > 0
+        if otherwise.any() and self.terminated:
+            otherwise[otherwise.copy()] = self.terminated(*self.split(next_obs[otherwise])) == 0
+        return otherwise
+
+    def doubt(self, next_obs: np.ndarray, reward: float, terminated: float) -> str:
+        """What one real step shows that relabelling would get wrong."""
+        if terminated and not self.terminated:
+            return (
+                "This env terminates, and has no compute_terminated. If success ends an episode, "
+                "add one: without it, --her leaves relabelled successes not terminal."
+            )
+        if not np.isclose(self.reward(*self.split(next_obs[None]))[0], reward, 1e-4, 1e-4):
+            return "A step's reward is not compute_reward's, so --her relabels with other rewards."
+        return ""
 
     def split(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The achieved and desired goals of flat observations, as the env has them."""
@@ -661,6 +687,7 @@ class HindsightBuffer(ReplayBuffer):
     def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
         super().__init__(args, env, device)
         self.args, self.goals, self.obs_size = args, Goals(env), env.obs_size
+        self.doubts = {""}  # that have been told
 
     def add(self, *columns: Any) -> None:
         super().add(*columns, np.full(len(columns[0]), np.inf))
@@ -670,6 +697,13 @@ class HindsightBuffer(ReplayBuffer):
         steps_left = torch.arange(min(length, len(self.rows) // envs), device=self.rows.device)
         indices = (self.added - envs * (steps_left + 1) + index) % len(self.rows)
         self.rows[indices, -1] = -1 if enough is not None and score > enough else steps_left.float()
+        if length:
+            last = to_numpy(self.rows[indices[0]])
+            *_, reward, terminated, _ = last
+            doubt = self.goals.doubt(last[self.obs_size :], reward, terminated)
+            if doubt not in self.doubts:
+                self.doubts.add(doubt)
+                say(doubt)
 
     def sample(self, count: int) -> Tensor:
         indices = torch.randint(len(self), (count,), device=self.rows.device)
@@ -694,7 +728,9 @@ class HindsightBuffer(ReplayBuffer):
         *_, reward, terminated = new.split(self.widths, -1)
         reward[:, 0] = torch.from_numpy(goals.reward(*pairs))
         if goals.terminated:
-            terminated[:, 0] = torch.from_numpy(goals.terminated(*pairs))
+            real = to_numpy(rows)
+            otherwise = goals.ended_otherwise(real[:, self.obs_size :], real[:, -1])
+            terminated[:, 0] = torch.from_numpy(np.maximum(goals.terminated(*pairs), otherwise))
         return torch.where((whether[:, None] < args.her_ratio) & (steps_left >= 0), new, rows)
 
     def teach(self, moments: "Moments", rows: Tensor) -> None:
@@ -741,7 +777,9 @@ class DemonstratedGoals(gym.Wrapper):
         question, cannot_go_on = (obs["achieved_goal"], self.goal, info), terminated or truncated
         reward = self.get_wrapper_attr("compute_reward")(*question)
         if self.has_wrapper_attr("compute_terminated"):
-            terminated = self.get_wrapper_attr("compute_terminated")(*question)
+            ends = self.get_wrapper_attr("compute_terminated")
+            otherwise = terminated and not ends(obs["achieved_goal"], obs["desired_goal"], info)
+            terminated = otherwise or ends(*question)
         return obs | {"desired_goal": self.goal}, reward, terminated, cannot_go_on, info
 
 
@@ -1386,10 +1424,20 @@ def up_to_date(policy: Policy | None, agent: Agent) -> Policy:
 # Envs
 
 
-def make_env(args: Args) -> gym.Env:
-    mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
+ENV_PACKAGES = [
+    (r"Fetch|Hand[A-Z]|\w+Maze_", "gymnasium_robotics", "gymnasium-robotics"),
+    (r"dm_control/", "shimmy", '"shimmy[dm-control]" "mujoco<3.12"'),
+]
+
+
+def look_in_working_folder(args: Args) -> None:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # an installed command does not look here by itself
+
+
+def make_env(args: Args) -> gym.Env:
+    mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
+    look_in_working_folder(args)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")
@@ -1397,9 +1445,10 @@ def make_env(args: Args) -> gym.Env:
     except Exception as error:
         name = args.env_id.rpartition(":")[2]
         nearest = difflib.get_close_matches(name, gym.registry.keys() - {name}, n=1)
-        if re.match(r"Fetch|Hand[A-Z]|\w+Maze_", name) and "gymnasium_robotics" not in sys.modules:
-            advice = f"pip install gymnasium-robotics, and write gymnasium_robotics:{name}"
-            raise RunError(f"cannot make --env_id {args.env_id}: {advice}") from error
+        for pattern, module, packages in ENV_PACKAGES:
+            if re.match(pattern, name) and module not in sys.modules:
+                advice = f"pip install {packages}, and write {module}:{name}"
+                raise RunError(f"cannot make --env_id {args.env_id}: {advice}") from error
         if isinstance(error, gym.error.UnregisteredEnv) and nearest:
             raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
         cause = f"{type(error).__name__}: {error}"
@@ -1434,19 +1483,19 @@ class Env:
     def __init__(self, args: Args) -> None:
         self.env = make_env(args)
         mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
+        self.log_info = args.log_info
         self.obs_space: Any = self.env.observation_space
         self.action_space: Any = self.env.action_space
         if not self.obs_space.is_np_flattenable:
             raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
 
-    @property
-    def wrappers(self) -> list[str]:
-        names, env = [], self.env
-        while isinstance(env, gym.Wrapper):
-            names.append(type(env).__name__)
-            env = env.env
-        return names
+    def layers(self) -> list[Any]:
+        """The wrappers from the outside in, and then the env itself."""
+        layers: list[Any] = [self.env]
+        while isinstance(layers[-1], gym.Wrapper):
+            layers.append(layers[-1].env)
+        return layers
 
     def reset(self, seed: int) -> None:
         self.length, self.score = 0, 0.0
@@ -1458,17 +1507,43 @@ class Env:
         env_action = to_env_action(self.action_space, action)
         obs, reward, terminated, truncated, self.info = self.env.step(env_action)
         self.length += 1
-        self.observe(obs, reward := float(reward))
+        reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        self.observe(obs, reward)
         return self.obs, reward, bool(terminated), bool(terminated or truncated)
 
     def observe(self, obs: Any, reward: float) -> None:
-        if type(self.obs_space) is not gym.spaces.Box:
-            obs = gym.spaces.flatten(self.obs_space, obs)
-        self.obs = np.array(obs, np.float32).ravel()  # a copy: the env may reuse its array
+        try:
+            if type(self.obs_space) is not gym.spaces.Box:
+                obs = gym.spaces.flatten(self.obs_space, obs)
+            self.obs = np.array(obs, np.float32).reshape(self.obs_size)  # the env may reuse its own
+        except (ValueError, TypeError, LookupError) as error:
+            raise RunError(f"an observation does not fit {self.obs_space}: {error}") from error
         self.score += reward
         if not (math.isfinite(reward) and math.isfinite(np.vdot(self.obs, self.obs))):  # one call
             cause = "observation" if math.isfinite(reward) else "reward"
             raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
+
+    def read_info(self) -> dict[str, float]:
+        """The numbers that --log_info asks for."""
+        numbers = {}
+        for key in self.log_info:
+            with suppress(KeyError, TypeError, ValueError):
+                numbers[key] = float(np.asarray(self.info[key]).item())
+        return numbers
+
+    def with_memory(self) -> list[Any]:
+        methods = "state_dict", "load_state_dict"
+        return [each for each in self.layers() if all(hasattr(each, name) for name in methods)]
+
+    def get_memory(self) -> list[Any]:
+        """What the env and its wrappers carry between episodes, as a curriculum does."""
+        with suppress(UnstorableError):  # which check_env has told
+            return [pack(each.state_dict()) for each in self.with_memory()]
+        return []
+
+    def set_memory(self, memory: list[Any]) -> None:
+        for each, packed in zip(self.with_memory(), memory, strict=False):
+            each.load_state_dict(unpack(packed))
 
     def close(self) -> None:
         self.env.close()
@@ -1480,6 +1555,47 @@ class Episode(NamedTuple):
     length: int
 
 
+class EpisodeWithInfo(Episode):
+    info: dict[str, float]
+
+
+def with_info(episode: Episode, info: dict[str, float]) -> Episode:
+    result = EpisodeWithInfo(*episode)
+    result.info = info
+    return result
+
+
+class UnstorableError(Exception):
+    """Names a type that a checkpoint could hold only as a pickle."""
+
+
+def pack(value: Any) -> list[Any]:
+    """A copy that a checkpoint can hold, and from which `unpack` gives the same types."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return ["array", [value.tobytes().hex(), value.dtype.str, list(value.shape)]]
+    if isinstance(value, dict):
+        return ["dict", [pack(item) for item in value.items()]]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, [pack(item) for item in value]]
+    if value is None or type(value) in (bool, int, float, str, Tensor):
+        return ["plain", copy.deepcopy(value)]
+    raise UnstorableError(type(value).__name__)
+
+
+def unpack(packed: list[Any]) -> Any:
+    kind, value = packed
+    if kind == "plain":
+        return copy.deepcopy(value)
+    if kind == "array":
+        digits, dtype, shape = value
+        return np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)[()]
+    return {"dict": dict, "list": list, "tuple": tuple}[kind](map(unpack, value))
+
+
+def say_not_exact(cause: str) -> None:
+    say(f"{cause}: resuming is not exact. An env with a curriculum needs state_dict.")
+
+
 class TrainingEnv(Env):
     """An env that is saved as its episode's seed and actions, and restored by replaying them."""
 
@@ -1487,10 +1603,12 @@ class TrainingEnv(Env):
         super().__init__(args)
         self.args, self.index = args, index
         self.episodes = self.past_steps = 0
+        self.previous: dict[str, Any] = {}
         self.restart()
 
     def restart(self) -> None:
         self.actions = np.empty(0)  # with room to spare, so that state_dict needs no copy
+        self.memory = self.get_memory()
         self.reset(derive_seed(self.args.seed, self.index, self.episodes))
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
@@ -1502,32 +1620,48 @@ class TrainingEnv(Env):
 
     def next_episode(self) -> Episode:
         """Start a new episode, and report the one that ended."""
+        self.previous = self.state_dict()
         self.episodes += 1
         self.past_steps += self.length
         step = (self.past_steps - 1) * self.args.num_envs + self.index + 1
-        episode = Episode(step, self.score, self.length)
+        episode = with_info(Episode(step, self.score, self.length), self.read_info())
         self.restart()
         return episode
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"episodes": self.episodes, "past_steps": self.past_steps, "length": self.length}
+        state = {"episodes": self.episodes, "past_steps": self.past_steps, "length": self.length}
         actions = self.actions[: min(self.length, LONGEST_EPISODE)]
-        return counts | {"actions": actions, "obs": self.obs}
+        replay = {"actions": actions, "obs": self.obs, "score": self.score, "memory": self.memory}
+        # An episode without a step cannot show that the env has changed, but the one before can.
+        return state | replay | {"previous": {} if self.length else self.previous}
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Replay the saved episode, and tell whether it goes on."""
+    def replay(self, state: dict[str, Any]) -> bool:
+        """Whether the saved actions lead to the saved observation."""
         self.episodes, self.past_steps = state["episodes"], state["past_steps"]
+        self.set_memory(state.get("memory", []))
         self.restart()
         for action in np.asarray(state["actions"]):
             *_, ended = self.step(action)
             if ended:
                 break
-        if self.length == state["length"] and np.array_equal(self.obs, state["obs"]):
+        return self.length == state["length"] and np.array_equal(self.obs, state["obs"])
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Replay the saved episode, and tell whether it goes on."""
+        self.previous, name = state.get("previous", {}), f"env {self.index}"
+        if (before := self.previous) and before["length"] <= LONGEST_EPISODE:
+            if not self.replay(before) or self.score != before["score"]:
+                say_not_exact(f"The latest episode of {name} does not repeat")
+        if self.replay(state):
+            if self.score != state.get("score", self.score):
+                say_not_exact(f"The episode of {name} gives other rewards than it did")
+                self.score = state["score"]
             return True
         cause = "is too long to replay" if state["length"] > LONGEST_EPISODE else "does not repeat"
-        say(f"The episode of env {self.index} {cause}, so a new one starts: resuming is not exact.")
+        say_not_exact(f"The episode of {name} {cause}, so a new one starts")
         self.length = state["length"]
         self.next_episode()
+        self.previous = {}
         return False
 
 
@@ -1562,8 +1696,13 @@ class EnvList(list[TrainingEnv]):
             env.close()
 
 
-def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[list[float], ...]:
-    """Each episode's return, and its success where the env reports it. Episode i has seed i."""
+def evaluate(
+    args: Args, policy: Callable[[np.ndarray], np.ndarray], infos: list[Any] | None = None
+) -> tuple[list[float], ...]:
+    """Each episode's return, and its success where the env reports it. Episode i has seed i.
+
+    What --log_info asks for is added to `infos`.
+    """
     scores, successes = [], []
     with closing(Env(args)) as env:
         for seed in range(args.eval_episodes):
@@ -1572,9 +1711,61 @@ def evaluate(args: Args, policy: Callable[[np.ndarray], np.ndarray]) -> tuple[li
             while not ended and env.length < LONGEST_EPISODE:
                 *_, ended = env.step(policy(env.obs[None])[0])
             scores.append(env.score)
+            if infos is not None:
+                infos.append(env.read_info())
             if (success := env.info.get("is_success", env.info.get("success"))) is not None:
                 successes.append(float(success))
     return scores, successes
+
+
+BROKEN_CONTRACTS = {  # what Python says, and what that means
+    r"keyword argument '(seed|options)'": "reset must take the keywords seed and options",
+    r"unpack \(expected 2|unpack non-iterable": "reset must return (observation, info)",
+    r"unpack \(expected 5": "step must return (observation, reward, terminated, truncated, info)",
+    r"array of size 1|float\(\) argument": "reward must be one number",
+}
+
+
+def try_env(args: Args, env: Env) -> list[Any]:
+    """Some first steps, always with the same seed and actions."""
+    rng, size = np.random.default_rng(0), gym.spaces.flatdim(env.action_space)
+    try:
+        if not isinstance(start := env.env.reset(seed=2**31), tuple | list) or len(start) != 2:
+            raise RunError(f"{args.env_id}'s reset must return (observation, info)")
+        env.length, env.score, env.info = 0, 0.0, {}
+        env.observe(start[0], 0.0)
+        seen, ended = list[Any]([env.obs.tolist()]), False
+        while not ended and env.length < (5 if hasattr(env.info, "get") else LONGEST_EPISODE):
+            obs, reward, _, ended = env.step(rng.uniform(-1, 1, size).astype(np.float32))
+            seen += [obs.tolist(), reward]
+    except (TypeError, ValueError) as error:
+        for pattern, meaning in BROKEN_CONTRACTS.items():
+            if re.search(pattern, str(error)) and not is_from_user(error):
+                raise RunError(f"{args.env_id}'s {meaning}") from error
+        raise
+    if not hasattr(env.info, "get"):
+        raise RunError(f"{args.env_id}'s step must return a dict as its info, not {env.info!r}")
+    return seen
+
+
+def check_env(args: Args) -> Env:
+    """Try the settings and the env's contract. It returns the env, closed."""
+    with closing(Env(args)) as env:
+        check_settings(args, env)
+        first = try_env(args, env)
+        repeats = try_env(args, env) == first
+        try:
+            pack([each.state_dict() for each in env.with_memory()])
+        except UnstorableError as error:
+            say(f"The env's state_dict is not saved: it holds a {error}, which is no plain value.")
+    if not repeats:  # a new env does repeat, if the cause was a curriculum
+        with closing(Env(args)) as fresh:
+            if try_env(args, fresh) != first:
+                say(
+                    f"{args.env_id} gives other steps for the same seed, so its runs do not repeat "
+                    "or resume exactly: draw from self.np_random, after super().reset(seed=seed)."
+                )
+    return env
 
 
 # The machine
@@ -1587,6 +1778,12 @@ def count_cores() -> int:
 def derive_seed(seed: int, *stream: int) -> int:
     """The seed of one stream of a run. Its top bit is set, so it is no evaluation's seed."""
     return int(np.random.SeedSequence(seed, spawn_key=stream).generate_state(1)[0]) | 2**31
+
+
+def seed_globals(seed: int, process: int) -> None:
+    """For envs that draw from NumPy's or Python's global generator."""
+    np.random.seed(derive_seed(seed, 2**31, process))
+    random.seed(derive_seed(seed, 2**31 + 1, process))
 
 
 def set_up_torch(args: Args) -> torch.device:
@@ -1748,11 +1945,12 @@ RUN_FILES += ["events.out.tfevents.*", "script-????????.py"]
 # Every other flag is a learning setting: it names the folder, and cannot change on --resume.
 BOOKKEEPING = "exp_name run_dir resume overwrite checkpoint_secs track keep_policies".split()
 BOOKKEEPING += "eval_every eval_episodes cuda cuda_graphs torch_deterministic".split()
-BOOKKEEPING += ["torch_threads", "num_workers"]
+BOOKKEEPING += ["torch_threads", "num_workers", "log_info"]
 
 
 def learning_settings(args: Args) -> dict[str, Any]:
     settings = json.loads(json.dumps(asdict(args)))  # as config.json holds them
+    settings["env_kwargs"] = json.loads(json.dumps(settings["env_kwargs"], sort_keys=True))
     return {name: value for name, value in settings.items() if name not in BOOKKEEPING}
 
 
@@ -1760,12 +1958,62 @@ def digest(*things: Any) -> str:
     return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
 
 
+MODEL_SUFFIXES = ".xml", ".mjcf", ".urdf", ".yaml", ".yml", ".toml"  # not what an env may write
+
+
+def env_files(args: Args) -> dict[str, Path]:
+    """The user's own module and model files, under the names that their copies get."""
+    files, name = {}, args.env_id.rpartition(":")[0]
+    if not name and (spec := gym.registry.get(args.env_id)):  # a program may have registered it
+        name = getattr(spec.entry_point, "__module__", str(spec.entry_point).partition(":")[0])
+    look_in_working_folder(args)
+    with suppress(ValueError, AttributeError, TypeError):  # no such module: make_env will say so
+        module: Any = name != "__main__" and importlib.util.find_spec(name.partition(".")[0])
+        root = Path(next(iter(module.submodule_search_locations or [module.origin])))
+        is_installed = {"site-packages", "dist-packages"} & set(root.parts)
+        for file in [] if is_installed else sorted(root.rglob("*.py")) or [root]:
+            place = file.relative_to(root.parent).as_posix()
+            if file.is_file() and not re.search(r"/(\.|(env|script)-\w{8}\b)", place):
+                files[place] = file.resolve()
+    for key, value in args.env_kwargs.items():
+        if isinstance(value, str) and value.lower().endswith(MODEL_SUFFIXES):
+            files |= {f"{safe_name(key)}.files/{x}": file for x, file in model_files(value).items()}
+    return files
+
+
+def model_files(name: str) -> dict[str, Path]:
+    """A file, and then all that MuJoCo would include, by their places in a common folder."""
+    found = [model] if (model := Path(name).expanduser().resolve()).is_file() else []
+    for file in found:
+        for each in re.findall(rb"<include\s+file=[\"'](.*?)[\"']", file.read_bytes()):
+            other = (model.parent / os.fsdecode(each)).resolve()
+            found += [other] if other.is_file() and other not in found else []
+    root = os.path.commonpath([model.parent, *(file.parent for file in found)])
+    return {file.relative_to(root).as_posix(): file for file in found}
+
+
+def env_digest(args: Args) -> str:
+    return digest(sorted(file.read_bytes().hex() for file in env_files(args).values()))
+
+
+def copy_env(args: Args, folder: Path) -> dict[str, Any]:
+    """It returns the record of the copies, for config.json and the policy files."""
+    files, name = env_files(args), f"env-{env_digest(args)}"
+    for place, file in files.items():
+        if not (folder / name / place).exists():
+            (folder / name / place).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(folder / name / place) as target:
+                target.write(file.read_bytes())
+    return {"folder": name, "files": {place: str(file) for place, file in files.items()}}
+
+
 def script_name() -> str:
     return f"script-{digest(SCRIPT)}.py"
 
 
 def experiment_hash(args: Args) -> str:
-    return digest(SCRIPT, learning_settings(args) | {"seed": None}, kept_weights(args))
+    settings = learning_settings(args) | {"seed": None}
+    return digest(SCRIPT, settings, kept_weights(args), env_digest(args))
 
 
 def safe_name(text: str) -> str:
@@ -1828,6 +2076,8 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
             raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
     if config["script"] != script_name():
         say(f"Warning: the script has changed since this run's {folder / config['script']}")
+    if (env := config.get("env")) and env["folder"] != f"env-{env_digest(args)}":
+        say(f"Warning: the env's files have changed since this run's {folder / env['folder']}")
     if not (folder / "result.json").exists():
         return None
     if longer and not (folder / "checkpoint.pt").exists():
@@ -1873,6 +2123,7 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
         "hash": experiment_hash(args),
         "script": script,
         "args": asdict(args),
+        "env": copy_env(args, folder),
         "versions": versions | {"python": sys.version.split()[0]},
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "git_commit": commit,
@@ -1947,13 +2198,14 @@ class Evaluator:
         with rewindable(), torch.random.fork_rng(devices=[]):  # it never changes what is learned
             torch.default_generator.manual_seed(0)
             had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
-            scores, successes = evaluate(run.args, policy)
+            scores, successes = evaluate(run.args, policy, infos := list[dict[str, float]]())
         if had_twin and not policy.has_twin:  # so some of those actions were not the agent's
             return self.evaluate()
-        mean = float(np.mean(scores))
-        run.log({"eval/episodic_return": mean}, run.steps)
-        if successes:
-            run.log({"eval/success_rate": float(np.mean(successes))}, run.steps)
+        found = {key: [info[key] for info in infos if key in info] for key in run.args.log_info}
+        found |= {"episodic_return": scores} | ({"success_rate": successes} if successes else {})
+        means = {f"eval/{key}": float(np.mean(each)) for key, each in found.items() if each}
+        run.log(means, run.steps)
+        mean = means["eval/episodic_return"]
         names = ["policy.pt"] + ["best_policy.pt"] * all(mean > best for _, best, _ in earlier)
         names += [f"policies/step_{run.steps}.pt"] * run.args.keep_policies
         earlier.append([run.steps, mean, float(np.std(scores))])
@@ -1964,7 +2216,8 @@ class Evaluator:
         content = self.make_policy(self.agent).describe()
         content |= {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
         content |= {"steps": run.steps, "agent": self.agent.state_dict(), "script": script_name()}
-        content["wrappers"] = run.env.wrappers if hasattr(run, "env") else []
+        wrappers = run.env.layers()[:-1] if hasattr(run, "env") else []
+        content |= {"wrappers": [type(each).__name__ for each in wrappers], "env": run.env_record}
         for step, mean, _ in run.progress.evaluations[-1:]:
             if step == run.steps:
                 content |= {"eval_return": mean, "eval_episodes": args.eval_episodes}
@@ -2009,12 +2262,13 @@ class Checkpoints:
 
     def load(self) -> None:
         run, state = self.run, load(self.path)
+        state = {name: {} for name, x in self.parts.items() if hasattr(x, "is_optional")} | state
         if missing := sorted({*self.parts, "progress"} - state.keys()):
             raise RunError(f"{self.path} is no checkpoint of this script: it has no {missing[0]}")
-        for name, part in self.parts.items():
-            restore(part, state.pop(name), self.path)
         if not state.get("has_twin", True):
             vars(self.parts["agent"])["has_twin"] = False
+        for name, part in self.parts.items():
+            restore(part, state.pop(name), self.path)
         run.progress = Progress(**state["progress"])
         torch.set_rng_state(state["rng"])
         if run.device.type == "cuda" and state["cuda_rng"] is not None:
@@ -2111,9 +2365,8 @@ def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> I
     with redirect_stdout(outputs[0]), redirect_stderr(outputs[1]), ExitStack() as stack:
         workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
         run = stack.push(Run(args, set_up_torch(args)))
-        with closing(Env(args)) as env:
-            check_settings(args, env)
-        run.env, run.workers = env, workers
+        seed_globals(args.seed, 0)
+        run.env, run.workers = check_env(args), workers
         yield run
 
 
@@ -2128,6 +2381,7 @@ class Run(ExitStack):
         super().__init__()
         self.args, self.device, self.folder = args, device, run_folder(args)
         self.progress, self.clock, self.request_stop = Progress(), time.perf_counter(), STOP.request
+        self.unseen_keys = list(args.log_info)
         if args.track:
             import_extra("wandb", "--track")
 
@@ -2177,6 +2431,7 @@ class Run(ExitStack):
         else:
             clear_folder(args, folder)
         write_config(args, folder, self.device)
+        self.env_record = load(folder / "config.json")["env"]
         self.curves = self.enter_context(closing(Curves(args, folder, self.steps)))
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
@@ -2226,8 +2481,13 @@ class Run(ExitStack):
 
     def log_episodes(self, episodes: Sequence[Episode]) -> None:
         recent = self.progress.episodes
-        for step, score, length in episodes:
-            self.log({"charts/episodic_return": score, "charts/episodic_length": length}, step)
+        for episode in episodes:
+            (step, score, length), info = episode, getattr(episode, "info", {})
+            metrics = {"charts/episodic_return": score, "charts/episodic_length": length}
+            self.log(metrics | {f"info/{key}": value for key, value in info.items()}, step)
+            while self.unseen_keys:
+                if (key := self.unseen_keys.pop()) not in info:
+                    say(f"--log_info {key}: the first episode's last info has no such number.")
             recent.append([step, score])
             while recent[0][0] <= 0.9 * step:
                 del recent[0]

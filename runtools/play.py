@@ -20,8 +20,9 @@ from tqdm import trange
 
 from runtools import dataset, video
 from runtools.cli import Parser, ToolError, need, run_command, whole_number
+from runtools.envs import USE_SCRIPT
 from runtools.export import export
-from runtools.policy import USE_SCRIPT, Policy, load
+from runtools.policy import Policy, load
 
 LONGEST_EPISODE = 100_000  # as in the scripts' evaluations
 
@@ -112,7 +113,7 @@ def play_episode(
         episode.actions.append(act(obs))
         obs, reward, terminated, truncated, info = env.step(copy.deepcopy(episode.actions[-1]))
         episode.observations.append(copy.deepcopy(obs))
-        episode.rewards.append(float(reward))
+        episode.rewards.append(float(reward.item() if isinstance(reward, np.ndarray) else reward))
         episode.terminated = bool(terminated)
         episode.truncated = bool(truncated) or len(episode.rewards) == LONGEST_EPISODE
     episode.success = info.get("is_success", info.get("success"))

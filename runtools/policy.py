@@ -8,9 +8,10 @@ into another return within one episode.
 """
 
 import json
+import math
 import zipfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector.utils import batch_space, iterate
 
 from runtools.cli import ToolError
-from runtools.envs import make_env
+from runtools.envs import USE_SCRIPT, OwnFiles, make_env
 from runtools.sb3 import describe_sb3
 from runtools.script import ScriptAgent
 
 FORMAT = 1
-USE_SCRIPT = (
-    "add --use_script (in Python, use_script=True), which runs the run's copy of the script"
-)
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
@@ -37,11 +36,12 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class Policy:
-    """Call it on one observation for an action. With a torch.Generator, it samples."""
+    """Call it on one observation or on several. With a torch.Generator, it samples."""
 
-    def __init__(self, content: dict[str, Any]) -> None:
+    def __init__(self, content: dict[str, Any], file: Path = Path("policy.pt")) -> None:
         self.algorithm, self.env_id = content["algorithm"], content["env_id"]
-        self.env_kwargs = json.loads(content["env_kwargs"])
+        self.own_files = OwnFiles(file, content.get("env", {}))
+        self.env_kwargs = self.own_files.with_models(json.loads(content["env_kwargs"]))
         self.networks, self.heads = to_numpy(content["networks"]), to_numpy(content["heads"])
         self.gate = to_numpy(content.get("gate"))
         self.obs_size = len(self.networks[0]["mean"])
@@ -49,6 +49,7 @@ class Policy:
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
 
     def make_env(self, env_id: str, **options: Any) -> gym.Env:
+        self.own_files.find_module(env_id)
         return make_env(env_id, **options)
 
     @cached_property
@@ -70,7 +71,31 @@ class Policy:
         return flat
 
     def __call__(self, obs: Any, generator: torch.Generator | None = None) -> Any:
+        if self.is_several(obs):
+            return self.batch(obs, generator)
         return self.act(self.flatten(obs), generator)
+
+    def is_several(self, obs: Any) -> bool:
+        if isinstance(obs, dict):  # a vector env's, if its arrays have a dimension more
+            space: Any = self.observation_space
+            boxes = [key for key in obs if space[key].shape is not None]
+            return any(np.size(obs[key]) > math.prod(space[key].shape) for key in boxes)
+        if isinstance(obs, list) and obs and isinstance(obs[0], dict):
+            return True
+        with suppress(ValueError):  # a Tuple observation may be ragged
+            shape = np.shape(obs) if isinstance(obs, np.ndarray | list) else ()
+            return len(shape) > 1 and shape[0] != 1 and math.prod(shape[1:]) == self.obs_size
+        return False
+
+    def batch(self, observations: Any, generator: torch.Generator | None = None) -> Any:
+        """Actions stacked as a vector env takes them, also for a batch of one."""
+        if isinstance(observations, dict | tuple):
+            observations = iterate(batch_space(self.observation_space), observations)
+        actions = [self.act(self.flatten(obs), generator) for obs in observations]
+        if actions and isinstance(actions[0], dict):
+            return {key: np.array([action[key] for action in actions]) for key in actions[0]}
+        is_tuple = actions and isinstance(actions[0], tuple)
+        return tuple(map(np.array, zip(*actions, strict=True))) if is_tuple else np.array(actions)
 
     def act(self, flat: np.ndarray, generator: torch.Generator | None) -> Any:
         expert = forward(self.gate, flat).argmax() if self.gate else 0
@@ -170,7 +195,7 @@ def load(path: str | Path, best: bool = False, use_script: bool = False) -> Poli
         is_newer = content["format"] > FORMAT
         is_weights = "script" in content and "networks" not in content
         if not (is_newer or is_weights or use_script):
-            policy = Policy(content)
+            policy = Policy(content, file)
             policy(np.zeros(policy.obs_size))  # a part that is missing shows now
             return policy
     except Exception as error:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from runtools.cli import ToolError, need
+from runtools.envs import OwnFiles, run_folder_of
 
 
 def import_script(file: Path) -> Any:
@@ -32,7 +33,7 @@ class ScriptAgent:
     """The agent of a policy file or checkpoint, rebuilt by the script that trained it."""
 
     def __init__(self, file: Path, content: dict[str, Any]) -> None:
-        folder = file.parent.parent if file.parent.name == "policies" else file.parent
+        folder = run_folder_of(file)
         try:
             config = json.loads((folder / "config.json").read_bytes())
             source = folder / Path(content.get("script", config["script"])).name
@@ -41,6 +42,10 @@ class ScriptAgent:
             raise ToolError(f"--use_script needs the run folder of {file}: {error}") from error
         self.script = script = import_script(source)
         stored = config["args"] | {"run_dir": str(folder), "resume": True, "stochastic_eval": False}
+        own = OwnFiles(file, content.get("env", config.get("env", {})))
+        stored["env_kwargs"] = own.with_models(stored["env_kwargs"])
+        if own.originals:
+            sys.path.insert(0, str(own.copies.resolve()))
         known = {name: stored[name] for name in stored.keys() & vars(script.Args()).keys()}
         values = {name: tuple(x) if isinstance(x, list) else x for name, x in known.items()}
         self.args = script.Args(**values)

@@ -109,6 +109,34 @@ def test_the_ratio_is_relabelled_and_each_later_step_is_as_likely(script):
     assert shares == pytest.approx([0.4, 0.2, 0.2, 0.2], abs=0.03)
 
 
+def test_a_fall_stays_terminal_under_any_goal(script):
+    collector = new_collector(script, "--her_ratio 1", bits=40, quirk="falls")
+    play_and_note(collector, 9)
+    buffer = collector.buffer
+    buffer.goals.terminated = lambda achieved, desired: np.zeros(len(achieved), np.float32)
+    rows = buffer.sample(200)
+    assert rows[:, -1].equal((rows[:, 40] == 2).float()) and rows[:, -1].any()
+
+    env = script.DemonstratedGoals(script.make_env(collector.args), np.ones((1, 40), np.int8))
+    env.reset(seed=0)
+    assert [bool(env.step(np.zeros(40))[2]) for _ in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "said"),
+    [
+        ("Dot", {"ends": True}, "has no compute_terminated"),
+        ("Bits", {"quirk": "late_bonus"}, "A step's reward is not compute_reward's"),
+        ("Dot", {}, ""),
+        ("Bits", {"quirk": "falls"}, ""),
+    ],
+)
+def test_what_relabelling_would_get_wrong_is_said_once(script, task, options, said, capsys):
+    train(script, f"--env_id toy_envs:{task}-v0 --her future", **options)
+    notices = [line for line in capsys.readouterr().out.splitlines() if "--her" in line]
+    assert len(notices) == bool(said) and all(said in line for line in notices)
+
+
 def test_the_normaliser_keeps_moving_with_a_floor_and_a_clip(script):
     train(script, BITS, length=1)
     (network,) = read("run/policy.pt")["networks"]
@@ -172,6 +200,7 @@ def test_the_robotics_envs_judge_a_batch_as_they_judge_each(script, env_id, opti
         ("--her future --env_id Pendulum-v1", None, "needs an env with compute_reward"),
         ("--her final --env_id toy_envs:Nested-v0", None, "needs an env with compute_reward"),
         (BITS, "info", "calls compute_reward with an empty info, and got KeyError('cost')"),
+        (BITS, "effort", "a term that depends on the action"),
         (BITS, "bonus", "the rewards that the env's steps do"),
         (f"{BITS} --goals_from_demos", None, "needs --her and --demos"),
     ],

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -50,6 +52,27 @@ class Counter(gym.Env):
         if self.total == self.spoil_at and self.spoil == "reward":
             reward = np.inf
         return obs, reward, False, self.t == self.length, {"is_success": self.t == 5}
+
+    def close(self):
+        if EVENTS[:1] == [("reset", 2**31)]:  # the trial before a run is no part of the run
+            EVENTS.clear()
+
+
+class Lessons(Counter):
+    """A curriculum: each episode pays more than the one before."""
+
+    def reset(self, seed=None, options=None):
+        self.reward += 3
+        return super().reset(seed)
+
+
+class SavedLessons(Lessons):
+    def state_dict(self):
+        return {"reward": np.float64(self.reward), 7: (np.arange(2, dtype=np.uint32), [None, "a"])}
+
+    def load_state_dict(self, state):
+        assert type(state[7]) is tuple and state[7][0].dtype == np.uint32
+        self.reward = state["reward"]
 
 
 class Nested(Counter):
@@ -141,6 +164,40 @@ class Drift(gym.Env):
 
     def render(self):
         return np.full((16, 16, 3), 20 * self.place % 256, np.uint8)
+
+
+class Quirky(Drift):
+    """Drift with one of the habits that users' envs have."""
+
+    threads = ThreadPoolExecutor(1)  # as JAX has: a child that is forked after its first use hangs
+
+    def __init__(self, quirk=None):
+        self.quirk = quirk
+        if quirk == "no_seed":
+            self.reset = lambda: (np.zeros(3), {})
+
+    def reset(self, seed=None, options=None):
+        super().reset(None if self.quirk == "ignores_seed" else seed)
+        self.steps = self.score = 0
+        self.place[0] += {"numpy": np.random.rand, "python": random.random}.get(self.quirk, int)()
+        return self.place if self.quirk == "bare_reset" else (self.place, {})
+
+    def step(self, action):
+        if self.quirk == "threads":
+            self.threads.submit(int).result()
+        obs, reward, *_ = super().step(action)
+        self.steps, self.score = self.steps + 1, self.score + reward
+        info = {"score": np.array([self.score]), "is_near": reward > -5, "typo": "text"}
+        return {
+            "four_values": (obs, reward, False, info),
+            "no_info": (obs, reward, False, False, None),
+            "info_at_the_end": (obs, reward, False, False, info if self.steps == 7 else None),
+            "long_obs": (np.append(obs, 0), reward, False, False, info),
+            "short_obs": (obs[:1], reward, False, False, info),
+            "two_rewards": (obs, np.array([reward, 0]), False, False, info),
+            "array_reward": (obs, np.array([reward]), False, False, info),
+            "lists": [obs.tolist(), reward, 0, np.False_, info],
+        }.get(self.quirk, (obs, reward, False, False, info))
 
 
 def hang():
@@ -243,8 +300,16 @@ class Bits(gym.Env):
         self.t += 1
         question = self.state, self.goal, {"cost": 0}
         reward, reached = self.compute_reward(*question), self.compute_terminated(*question)
-        reward += self.quirk == "bonus"
-        return self.observe(), reward, reached, self.t == self.length, {"is_success": reached}
+        reward += self.quirk == "bonus" or (self.quirk == "late_bonus" and self.t == self.length)
+        reward -= np.square(action + 1).sum() if self.quirk == "effort" else 0
+        falls = self.quirk == "falls" and self.t == 3
+        return (
+            self.observe(),
+            reward,
+            reached or falls,
+            self.t == self.length,
+            {"is_success": reached},
+        )
 
     def compute_reward(self, achieved, desired, info):
         cost = info["cost"] if self.quirk == "info" else 0
@@ -265,11 +330,14 @@ class Dot(gym.Env):
         self.place, self.goal = self.np_random.uniform(-0.5, 0.5, (2, 2))
         return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
 
+    def __init__(self, ends=False):
+        self.ends = ends
+
     def step(self, action):
         self.place = (self.place + 0.2 * action).clip(-1, 1)
         obs = {"achieved_goal": self.place, "desired_goal": self.goal}
         reward = self.compute_reward(self.place, self.goal, {})
-        return obs, reward, False, False, {"is_success": reward == 0}
+        return obs, reward, self.ends and reward == 0, False, {"is_success": reward == 0}
 
     def compute_reward(self, achieved, desired, info):
         return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) > 0.15)
@@ -286,11 +354,12 @@ def pausing_hopper():
     return gym.wrappers.TransformReward(gym.make("Hopper-v5", max_episode_steps=23), pause)
 
 
-for each in Counter, Nested, Fork, Aim, Bits:
+for each in Counter, Lessons, SavedLessons, Nested, Fork, Aim, Bits:
     gym.register(f"{each.__name__}-v0", each)
 gym.register("Mirror-v0", Mirror, max_episode_steps=10)
 gym.register("Drift-v0", Drift, max_episode_steps=7)
 gym.register("Faulty-v0", Faulty, max_episode_steps=7)
+gym.register("Quirky-v0", Quirky, max_episode_steps=7)
 gym.register("Dot-v0", Dot, max_episode_steps=10)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)
