@@ -436,6 +436,8 @@ class Learner:
         vars(self.agent)["actor_rested"] = not any(actor_turns)  # spares a GPU the next copy
         diverged = not math.isfinite(self.latest.get("losses/total", 0))
         if diverged or (self.latest and after // 100 > before // 100):
+            for descent in self.descents.values():
+                descent.flush_denormals()
             rate = self.descents["actor"].rate * factor
             return summarise([self.latest]) | {"charts/learning_rate": rate}
         return {}
@@ -1125,6 +1127,12 @@ class Descent:
 
     def scale_rate(self, factor: float) -> None:
         self.optimizer.param_groups[0]["lr"].fill_(self.rate * factor)
+
+    def flush_denormals(self) -> None:
+        """A dead unit's moments decay into numbers that halve Adam's speed on Intel CPUs."""
+        for state in self.optimizer.state.values():
+            for moment in (each for each in state.values() if torch.is_tensor(each) and each.ndim):
+                moment.copy_(moment.hardshrink(1e-30))
 
     def step(self) -> None:
         if self.limit is not None:
