@@ -1899,6 +1899,9 @@ def copy_env(args: Args, folder: Path) -> dict[str, Any]:
             (folder / name / place).parent.mkdir(parents=True, exist_ok=True)
             with replacing(folder / name / place) as target:
                 target.write(file.read_bytes())
+    with suppress(RunError, KeyError):  # a resume may have imported the copy
+        if (before := load(folder / "config.json")["env"])["folder"] == name:
+            return before
     return {"folder": name, "files": {place: str(file) for place, file in files.items()}}
 
 
@@ -1940,7 +1943,7 @@ def lock_folder(folder: Path) -> sqlite3.Connection:
     """SQLite's lock is the portable one in the standard library. It ends with the process."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = sqlite3.connect(folder / ".lock", timeout=0)
+        lock = sqlite3.connect(folder / ".lock", timeout=0.2)  # rl-runs may be looking
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
     except (OSError, sqlite3.Error) as error:
         cause = "another process is training there" if "is locked" in str(error) else error
@@ -1985,6 +1988,25 @@ def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
     raise RunError(f"{folder / 'result.json'} is cut off or damaged: remove it, and resume")
 
 
+def point_to_neighbour(args: Args, folder: Path) -> None:
+    """An edit, an upgrade or another budget gives a new folder, and that is never silent."""
+    ours = learning_settings(args) | {"exp_name": args.exp_name}
+    defaults, budget = learning_settings(default_args(args)), ours.pop("total_time_steps")
+    files = set(folder.parent.parent.glob(f"*/{folder.name}/config.json")) - {
+        folder / "config.json"
+    }
+    for file in [] if args.run_dir else sorted(files, key=os.path.getmtime, reverse=True):
+        with suppress(RunError, KeyError):
+            theirs = defaults | load(file)["args"]
+            if all(theirs[name] == value for name, value in ours.items()):
+                words = ["python", __file__, "--resume", "--run_dir", str(file.parent)]
+                words += ["--total_time_steps", str(budget)] * (budget > theirs["total_time_steps"])
+                return say(
+                    "This starts from step 0, beside a run of another script text, env or budget. "
+                    f"To continue that one: {shlex.join(words)}"
+                )
+
+
 def clear_folder(args: Args, folder: Path) -> None:
     """For a start from step 0. Weights go only where --overwrite asks for that."""
     if source := find_initial_file(args):  # which may be one of the files that go
@@ -2018,6 +2040,8 @@ def write_config(args: Args, folder: Path, device: torch.device) -> None:
         "hash": experiment_hash(args),
         "script": script,
         "args": asdict(args),
+        "typed": sorted(vars(args).get("typed", ())),
+        "cwd": os.getcwd(),
         "env": copy_env(args, folder),
         "versions": versions | {"python": sys.version.split()[0]},
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
@@ -2176,9 +2200,10 @@ class Checkpoints:
 
 
 def stop_signals() -> list[int]:
-    hang_up = getattr(signal, "SIGHUP", None)  # a closed terminal, which nohup has us ignore
-    is_heard = hang_up and signal.getsignal(hang_up) != signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([hang_up] if hang_up and is_heard else [])]
+    """With those for a closed terminal, unless under nohup, and for Windows' Ctrl-Break."""
+    others = [getattr(signal, name) for name in ("SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+    heard = [number for number in others if signal.getsignal(number) != signal.SIG_IGN]
+    return [signal.SIGINT, signal.SIGTERM, *heard]
 
 
 class Rewind(NamedTuple):
@@ -2325,6 +2350,7 @@ class Run(ExitStack):
             self.checkpoints.load()
         else:
             clear_folder(args, folder)
+            point_to_neighbour(args, folder)
         write_config(args, folder, self.device)
         self.env_record = load(folder / "config.json")["env"]
         self.curves = self.enter_context(closing(Curves(args, folder, self.steps)))
@@ -2546,9 +2572,23 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "env_id" in values and values["env_id"] not in gym.registry:
         by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
         values["env_id"] = by_lower_case.get(values["env_id"].lower(), values["env_id"])
-    args = Args(**values)
-    vars(args)["typed"] = set(values)
+    stored, typed = stored_flags(values)
+    args = Args(**stored | values)
+    vars(args)["typed"] = {*values, *typed}
     return args
+
+
+def stored_flags(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """For --resume --run_dir: the run's own flags, and which of them were typed."""
+    file = Path(values.get("run_dir", "")).expanduser() / "config.json"
+    if not (values.get("resume") and values.get("run_dir") and file.exists()):
+        return {}, []
+    if (config := load(file)).get("algorithm") != ALGORITHM:  # which check_folder will say
+        return {}, []
+    names = config["args"].keys() & vars(Args()).keys() - {"overwrite"}
+    stored = {name: config["args"][name] for name in names}
+    stored = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    return stored, config.get("typed", [])
 
 
 def main() -> None:

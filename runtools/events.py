@@ -2,6 +2,8 @@
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from tensorboard.util.tensor_util import make_ndarray
 LONGEST_CHECKED = 10_000  # bytes. Longer records hold images and the like, which are never used
 
 
+@cache
 def crc_table() -> np.ndarray:
     table = np.arange(256, dtype=np.uint32)
     for _ in range(8):
@@ -32,6 +35,21 @@ def are_intact(data: bytes, spans: np.ndarray) -> np.ndarray:
         masked = (~crc >> 15 | ~crc << 17) + np.uint32(0xA282EAD8)
         intact[alike] = masked == records[:, -4:].copy().view("<u4")[:, 0]
     return intact
+
+
+def last_step(file: Path) -> int:
+    """Of the last whole point in the file's tail, or 0. A length's checksum shows where one is."""
+    with file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - 8192, 0))
+        data = stream.read()
+    for start in range(len(data) - 16, -1, -1):
+        if data[start + 1 : start + 8].count(0) >= 6 and data[start]:
+            end = start + 12 + struct.unpack_from("<Q", data, start)[0]
+            if end + 4 <= len(data) and are_intact(data, np.array([[start, start + 8]]))[0]:
+                with suppress(DecodeError):
+                    if (event := Event.FromString(data[start + 12 : end])).HasField("summary"):
+                        return event.step
+    return 0
 
 
 class EventFiles:

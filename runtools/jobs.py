@@ -1,17 +1,24 @@
-"""One run of a sweep: its command, and what its log says of it."""
+"""One run of a sweep: its command, and what its folder says of it."""
 
+import ast
 import ctypes
 import hashlib
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
+
+from runtools.cli import ToolError
+from runtools.folders import steps_done
 
 
 @dataclass
@@ -20,6 +27,12 @@ class Job:
     flags: list[str]
     name: str
     log: Path
+    is_located: bool = False  # whether the next three are known
+    folder: Path | None = None  # None for a program that cannot say: then its exit status counts
+    budget: int = 0
+    has_workers: bool = False
+    working_folder: Path | None = None
+    modules: Path | None = None  # imported before any others
 
     @classmethod
     def create(cls, script: Path, flags: list[str], name: str, logs: Path) -> "Job":
@@ -30,7 +43,8 @@ class Job:
 
     def command(self, cores: int) -> list[str]:
         machine = [f"--torch_threads={min(cores, 4)}"]
-        if re.search(rb"^    num_workers:", self.script.read_bytes(), re.MULTILINE):
+        locate([self])
+        if self.has_workers:
             machine.append(f"--num_workers={cores if cores > 1 else 0}")
         return [sys.executable, str(self.script), "--resume", *machine, *self.flags]
 
@@ -39,6 +53,9 @@ class Job:
             ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(cores)
         )
         variables |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        if self.modules:
+            others = filter(None, [os.environ.get("PYTHONPATH")])
+            variables["PYTHONPATH"] = os.pathsep.join([str(self.modules), *others])
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 self.command(cores),
@@ -46,6 +63,8 @@ class Job:
                 stdout=log,
                 stderr=log,
                 env=variables,
+                cwd=self.working_folder,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # Windows
                 preexec_fn=stop_with_parent if sys.platform == "linux" else None,
             )
 
@@ -60,13 +79,61 @@ class Job:
         return self.tail().rpartition("\n")[2]
 
     def share_done(self) -> float:
-        bar = re.match(r" *(\d+)%\|", self.last_line())
-        return 1 if self.finished() else int(bar[1]) / 100 if bar else 0
+        if self.finished():
+            return 1
+        return min(steps_done(self.folder) / self.budget, 1) if self.folder else 0
 
     def finished(self) -> bool:
-        """A script's last line names its folder."""
-        folders = re.findall(r"(?m)See the finished run with: .* --logdir '?(.*?)'?$", self.tail())
-        return bool(folders) and Path(folders[-1], "result.json").exists()
+        locate([self])
+        return (
+            self.folder / "result.json" if self.folder else self.log.with_suffix(".done")
+        ).exists()
+
+    def note_exit(self, status: int) -> None:
+        if status == 0 and not self.folder:
+            self.log.with_suffix(".done").touch()
+
+
+def locate(jobs: Sequence[Job]) -> None:
+    """Ask each script, once for all its jobs, where their runs will be."""
+    for script in {job.script for job in jobs if not job.is_located}:
+        own = [job for job in jobs if job.script == script]
+        for job in own:
+            job.is_located = True
+        for job, answer in zip(own, ask(script, [job.flags for job in own]), strict=False):
+            job.folder = Path(answer["folder"]).resolve() if answer["folder"] else None
+            job.budget, job.has_workers = answer["budget"], answer["has_workers"]
+
+
+def ask(script: Path, commands: list[list[str]]) -> list[dict[str, Any]]:
+    """A program without our scripts' functions is not imported: that might start it."""
+    try:
+        names = {getattr(node, "name", "") for node in ast.parse(script.read_bytes()).body}
+    except SyntaxError as error:
+        raise ToolError(f"{script}, line {error.lineno}: {error.msg}") from error
+    if not {"parse_args", "run_folder"} <= names:
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "questions.json")).write_text(json.dumps(commands))
+        command = [sys.executable, Path(__file__).with_name("probe.py"), script, file]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise ToolError(f"{script} cannot be imported: {cause}")
+        return json.loads(file.read_bytes())
+
+
+def ask_to_stop(process: subprocess.Popen[bytes]) -> None:
+    """It saves first. On Windows, terminate() would not let it."""
+    process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
+
+
+def report_failures(jobs: Sequence[Job]) -> None:
+    failed = [job for job in jobs if not job.finished()]
+    for job in failed:
+        print(f"Failed: {job.name}: {job.last_line()} (see {job.log})")
+    if failed:
+        raise ToolError(f"{len(failed)} of {len(jobs)} runs failed")
 
 
 def stop_with_parent() -> None:

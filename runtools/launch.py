@@ -15,4 +15,4 @@ def launch(module: str) -> None:
 spo, ppo = partial(launch, "spo_continuous"), partial(launch, "ppo_continuous")
 sac, td3, ars = partial(launch, "sac"), partial(launch, "td3"), partial(launch, "ars")
 play, report = partial(launch, "runtools.play"), partial(launch, "runtools.report")
-sweep = partial(launch, "runtools.sweep")
+sweep, runs = partial(launch, "runtools.sweep"), partial(launch, "runtools.manage")

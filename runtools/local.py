@@ -6,14 +6,32 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import compress
 
-from runtools.cli import ToolError
-from runtools.jobs import Job, Progress
+from runtools.cli import Parser, ToolError, whole_number
+from runtools.jobs import Job, Progress, ask_to_stop
 
 
 def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def add_machine_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("machine").add_argument
+    add("--cpus", type=whole_number(1), help="for each run (default: an even share; 1 on Slurm)")
+    add("--gpus", type=whole_number(0), help="to use (default: all); on Slurm, for each run (0)")
+    add("--runs_per_gpu", type=whole_number(1, 100), default=1, help="default: 1")
+
+
+def is_usable(gpu: str) -> bool:
+    """Tried in a process of its own, which takes its GPU memory with it."""
+    command = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda').sum().item()"]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": gpu}
+    if failed := subprocess.run(command, env=variables, capture_output=True).returncode:
+        print(f"torch finds GPU {gpu} and cannot use it, so it is left out.", file=sys.stderr)
+    return not failed
 
 
 def visible_gpus() -> list[str]:
@@ -21,7 +39,9 @@ def visible_gpus() -> list[str]:
 
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = torch.cuda.device_count()
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+    counted = named.split(",")[:count] if named else [str(index) for index in range(count)]
+    with ThreadPoolExecutor() as pool:
+        return list(compress(counted, pool.map(is_usable, counted)))
 
 
 def plan_slots(
@@ -52,7 +72,7 @@ def noting_stops() -> Iterator[list[tuple[int, float]]]:
 def stop_runs(processes: list[subprocess.Popen[bytes]], stops: list[tuple[int, float]]) -> None:
     """Each run saves first. Signals within a second are one request, and a second one kills."""
     for process in processes:
-        process.terminate()
+        ask_to_stop(process)
     with suppress(OSError):  # the terminal may be gone
         print("Stopping the runs, which save first. Type the command again to resume.", flush=True)
     while any(process.poll() is None for process in processes):
@@ -75,7 +95,10 @@ def run_locally(jobs: Sequence[Job], cores: int, slots: list[str]) -> None:
                 time.sleep(0.2)
                 ended = [process for process in running if process.poll() is not None]
                 progress.show([job for job, _ in running.values()], f"{len(running)} running")
-                free += [running.pop(process)[1] for process in ended]
+                for process in ended:
+                    job, gpu = running.pop(process)
+                    job.note_exit(process.returncode)
+                    free.append(gpu)
         finally:
             if running or stops:
                 stop_runs(list(running), stops)

@@ -23,7 +23,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from runtools.cli import ToolError
 from runtools.envs import USE_SCRIPT, OwnFiles, make_env
-from runtools.sb3 import describe_sb3
+from runtools.sb3 import describe_sb3, describe_task
 from runtools.script import ScriptAgent
 
 FORMAT = 1
@@ -212,8 +212,7 @@ def from_sb3(
 ) -> Path:
     """Write a loaded Stable-Baselines3 MLP agent as a new policy file that acts the same."""
     envs = model.get_env() or getattr(vec_normalize, "venv", None)
-    spec = envs.get_attr("spec")[0] if envs else None
-    task = {"env_id": env_id or (spec.id if spec else ""), "env_kwargs": "{}"}
+    task = describe_task(envs, env_id)
     content = describe_sb3(model, vec_normalize or model.get_vec_normalize_env())
     with Path(path).open("xb") as file:
         torch.save({"format": FORMAT, "steps": int(model.num_timesteps)} | task | content, file)

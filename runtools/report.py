@@ -8,14 +8,17 @@ bootstrap intervals over those seeds.
 """
 
 import argparse
+import csv
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from runtools import figures, stats
-from runtools.cli import Parser, ToolError, need, run_command
+from runtools.cli import Parser, ToolError, need, run_command, whole_number
 from runtools.runs import RETURN, Group, read_groups
 from runtools.tables import write_tables
 
@@ -24,6 +27,14 @@ Y_LABELS = RETURNS | {
     "eval/success_rate": "Success rate",
     "others/ratio_deviation": "Mean of |ratio - 1|",
 }
+TABLES = ["md", "csv", "tex"]
+MOST_PAIRED = 6  # with more methods, only the best is compared with each other one
+
+
+def inches(text: str) -> float:
+    if not 1 <= float(text) <= 40:
+        raise argparse.ArgumentTypeError("must be from 1 to 40 inches")
+    return float(text)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -31,6 +42,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("runs").add_argument
     add("folders", type=Path, nargs="+", metavar="FOLDER", help="searched to any depth")
     add("--unfinished", action="store_true", help="also draw runs that have not finished")
+    patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
+    add("--only", **patterns, help="take only these tasks or labels; * stands for any text")
+    add("--exclude", **patterns, help="leave out these tasks or labels")
+    add("--kwargs_as_tasks", action="store_true", help="--env_kwargs tell tasks apart, not methods")
     add = parser.add_argument_group("report").add_argument
     add("--out", type=Path, default=Path("report"), metavar="DIR", help="default: report")
     add("--tag", default=RETURN, help=f"the curve to draw (default: {RETURN})")
@@ -48,20 +63,74 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         action="append",
         default=[],
         metavar=("LABEL", "NEW"),
-        help="repeatable",
+        help="repeatable; labels that get one name are merged",
+    )
+    add("--order", **patterns, help="labels and tasks that come first, after --rename")
+    add("--bins", type=whole_number(1, 10_000), default=50, help="fewer are smoother (default: 50)")
+    add("--size", type=inches, nargs=2, default=[], metavar=("WIDTH", "HEIGHT"), help="in inches")
+    add(
+        "--reference", type=Path, metavar="CSV", help="rows of task, low and high, to scale returns"
     )
     return parser.read(argv)
 
 
-def rename(groups: list[Group], names: dict[str, str]) -> None:
+def select(groups: list[Group], only: list[str], exclude: list[str]) -> list[Group]:
+    """Patterns that name tasks narrow the tasks, and the others the methods."""
+
+    def matches(names: list[str], patterns: list[str]) -> bool:
+        return any(x == y or fnmatch(x.lower(), y.lower()) for x in names for y in patterns)
+
+    tasks, labels = [g.task for g in groups], [g.label for g in groups]
+    for pattern in only + exclude:
+        if not matches(tasks + labels, [pattern]):
+            raise ToolError(f"{pattern} matches none of {'; '.join(sorted({*tasks, *labels}))}")
+    for_tasks = [pattern for pattern in only if matches(tasks, [pattern])]
+    for_labels = [pattern for pattern in only if pattern not in for_tasks]
+    chosen = [g for g in groups if matches([g.task], for_tasks or ["*"])]
+    chosen = [g for g in chosen if matches([g.label], for_labels or ["*"])]
+    if not (chosen := [g for g in chosen if not matches([g.task, g.label], exclude)]):
+        raise ToolError("--only and --exclude leave no run")
+    return chosen
+
+
+def rename(groups: list[Group], names: dict[str, str]) -> list[str]:
+    """It returns a note on each merge."""
     labels = {group.label for group in groups}
-    if unknown := set(names) - labels:
+    if unknown := set(names) - labels - {group.short_label for group in groups}:
         raise ToolError(f"--rename {unknown.pop()}: the labels are {'; '.join(sorted(labels))}")
+    merged, notes = dict[tuple[str, str], Group](), []
     for group in groups:
-        group.label = names.get(group.label, group.label)
-    groups.sort(key=lambda group: (group.task, group.label))
-    if len({(group.task, group.label) for group in groups}) < len(groups):
-        raise ToolError("--rename gives two experiments on one task the same label")
+        old, group.label = (
+            group.label,
+            names.get(group.label, names.get(group.short_label, group.label)),
+        )
+        if (first := merged.setdefault((group.task, group.label), group)) is not group:
+            repeats = len({run.seed for run in first.runs} & {run.seed for run in group.runs})
+            first.runs += group.runs
+            notes.append(
+                f"--rename merges {old} into {group.label} on {group.task}"
+                + (f", where {repeats} of its seeds now count twice." if repeats else ".")
+            )
+    groups[:] = [merged[key] for key in sorted(merged)]
+    return notes
+
+
+def read_reference(file: Path, tasks: set[str]) -> dict[str, tuple[float, float]]:
+    """Each task's two returns that are scaled to 0 and 1."""
+    text = file.read_text("utf-8-sig", errors="replace")
+    rows = [[cell.strip() for cell in row] for row in csv.reader(text.splitlines()) if row]
+    by_name, reference = {task.lower(): task for task in tasks}, {}
+    for name, *numbers in (row for row in rows if row[0].lower() in by_name):
+        try:
+            low, high = map(float, filter(None, numbers))
+        except ValueError:
+            low = high = 0
+        if not -np.inf < low < high < np.inf or by_name[name.lower()] in reference:
+            raise ToolError(f"{file}: {name} needs one row, with a low and a higher return")
+        reference[by_name[name.lower()]] = low, high
+    if missing := sorted(tasks - reference.keys()):
+        raise ToolError(f"{file} has no row for {missing[0]}: write {missing[0]},LOW,HIGH")
+    return reference
 
 
 def final_returns(groups: list[Group], tag: str, out: Path) -> str:
@@ -77,7 +146,9 @@ def final_returns(groups: list[Group], tag: str, out: Path) -> str:
     return write_tables(out / "returns", header, rows)
 
 
-def across_tasks(groups: list[Group], kind: str, out: Path, notes: list[str]) -> str:
+def across_tasks(
+    groups: list[Group], kind: str, out: Path, notes: list[str], reference: Any = None
+) -> str:
     """For the methods that have scores on every task."""
     scores = {(g.label, g.task): g.scores(kind) for g in groups if len(g.scores(kind))}
     tasks, labels = sorted({g.task for g in groups}), sorted({g.label for g in groups})
@@ -91,14 +162,18 @@ def across_tasks(groups: list[Group], kind: str, out: Path, notes: list[str]) ->
     scaled: dict[str, list[np.ndarray]] = {label: [] for label in complete}
     for task in tasks:
         every = np.concatenate([scores[label, task] for label in complete])
-        middle, span = (every.min() + every.max()) / 2, np.ptp(every) or 1
+        low, high = reference[task] if reference else (every.min(), every.max())
+        middle, span = (low + high) / 2, high - low or 1
         for label in complete:
             scaled[label].append(0.5 + (scores[label, task] - middle) / span)
     means = {label: stats.interquartile_mean(scaled[label]) for label in complete}
     ranked = sorted(complete, key=lambda label: -means[label].value)
+    pairs = list(combinations(ranked, 2))
+    if len(ranked) > MOST_PAIRED:
+        pairs = pairs[: len(ranked) - 1]
+        notes.append(f"With over {MOST_PAIRED} methods, only the best is compared with the others.")
     chances = {
-        f"{x} over {y}": stats.probability_of_improvement(scaled[x], scaled[y])
-        for x, y in combinations(ranked, 2)
+        f"{x} over {y}": stats.probability_of_improvement(scaled[x], scaled[y]) for x, y in pairs
     }
     panels = {
         "Interquartile mean of the scaled return": means,
@@ -108,29 +183,42 @@ def across_tasks(groups: list[Group], kind: str, out: Path, notes: list[str]) ->
     figures.draw_intervals(panels, out / "comparison")
     rows = [[title, name, value] for title in panels for name, value in panels[title].items()]
     table = write_tables(out / "comparison", ["Measure", "Method", "Estimate"], rows)
-    return (
-        f"{table}\nOn each task, the worst run's {kind}_return is scaled to 0 and the best to 1.\n"
-    )
+    ends = f"the worst run's {kind}_return is scaled to 0 and the best to 1"
+    ends = "the reference's low return is scaled to 0 and its high to 1" if reference else ends
+    return f"{table}\nOn each task, {ends}.\n"
 
 
 def report(argv: Sequence[str]) -> None:
     args = parse(argv)
     need("matplotlib", "plots")
-    groups, notes = read_groups(args.folders, args.tag, args.unfinished)
+    groups, notes = read_groups(args.folders, args.tag, args.unfinished, args.kwargs_as_tasks)
     if not groups:
         raise ToolError(f"no run can be used (--unfinished draws unfinished ones): {notes[0]}")
+    groups = select(groups, args.only, args.exclude)
     if not any(len(run.curve) for group in groups for run in group.runs):
         raise ToolError(f"--tag {args.tag} is in none of the runs")
-    rename(groups, dict(args.rename))
+    notes += rename(groups, dict(args.rename))
+    tasks, labels = ({getattr(g, key) for g in groups} for key in ("task", "label"))
+    if unknown := set(args.order) - tasks - labels:
+        raise ToolError(
+            f"--order {unknown.pop()}: the names are {'; '.join(sorted(tasks | labels))}"
+        )
+    places = figures.in_order(tasks | labels, args.order)
+    groups.sort(key=lambda group: (places.index(group.task), places.index(group.label)))
+    reference = args.reference and read_reference(args.reference, tasks)
     args.out.mkdir(parents=True, exist_ok=True)
-    figures.draw_curves(groups, args.x, Y_LABELS.get(args.tag, args.tag), args.out / "curves")
+    for stem, suffixes in ("returns", TABLES), ("comparison", [*TABLES, "png", "pdf"]):
+        for suffix in suffixes:  # an earlier report's would pass for this one's
+            (args.out / f"{stem}.{suffix}").unlink(missing_ok=True)
+    y_label, look = Y_LABELS.get(args.tag, args.tag), (args.bins, args.size, args.order)
+    figures.draw_curves(groups, args.x, y_label, args.out / "curves", *look)
 
     finished = [Group(g.task, g.label, [run for run in g.runs if run.finished]) for g in groups]
     parts = []
     if finished := [group for group in finished if group.runs]:
         parts = [
             final_returns(finished, args.tag, args.out),
-            across_tasks(finished, args.score, args.out, notes),
+            across_tasks(finished, args.score, args.out, notes, reference),
         ]
     text = "\n".join(filter(None, [*parts, "".join(f"- {note}\n" for note in notes)]))
     (args.out / "report.md").write_text(text, encoding="utf-8")

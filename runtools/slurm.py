@@ -3,6 +3,7 @@
 import argparse
 import getpass
 import hashlib
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from contextlib import closing
 from typing import Any
 
 from runtools.cli import ToolError, need
-from runtools.jobs import Job, Progress
+from runtools.jobs import Job, Progress, ask_to_stop
 
 
 class Task:
@@ -25,11 +26,12 @@ class Task:
         self.process = self.job.start(self.cores)
         while self.process.poll() is None:  # not wait(), whose lock `checkpoint` would need
             time.sleep(0.2)
+        self.job.note_exit(self.process.returncode)
         if self.process.returncode == 128 + signal.SIGTERM:
             time.sleep(60)  # pre-empted or cancelled: to end now would count as done
 
     def checkpoint(self) -> Any:
-        self.process.terminate()  # it saves first
+        ask_to_stop(self.process)
         self.process.wait()
         return need("submitit.helpers", "slurm").DelayedSubmission(Task(self.job, self.cores))
 
@@ -52,6 +54,17 @@ def wait_for(name: str, jobs: Sequence[Job]) -> None:
             time.sleep(10)
 
 
+def largest_array() -> int:
+    """MaxArraySize, which is 1001 unless it is set, and 0 on a cluster without arrays."""
+    config = ""
+    if shutil.which("scontrol"):
+        config = subprocess.run(
+            ["scontrol", "show", "config"], capture_output=True, text=True
+        ).stdout
+    found = re.search(r"MaxArraySize\s*=\s*(\d+)", config)
+    return max(int(found[1]), 1) if found else 1001
+
+
 def run_on_slurm(jobs: Sequence[Job], cores: int, args: argparse.Namespace) -> None:
     submitit = need("submitit", "slurm")
     if not shutil.which("sbatch"):
@@ -68,12 +81,14 @@ def run_on_slurm(jobs: Sequence[Job], cores: int, args: argparse.Namespace) -> N
             job_name=name,
             time=args.time,
             cpus_per_task=cores,
+            srun_args=[f"--cpus-per-task={cores}"],  # from 22.05 to 23.11, srun does not inherit it
             signal_delay_s=min(120, 20 * args.time),
             additional_parameters={"requeue": True},
             **{key: value for key, value in options.items() if value},
         )
         try:
-            executor.submit_array(tasks)
+            for start in range(0, len(tasks), size := largest_array()):
+                executor.submit_array(tasks[start : start + size])
         except submitit.core.utils.FailedJobError as error:
             raise ToolError(f"Slurm refused the jobs: {error}") from error
         wait_for(name, jobs)

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from runtools.cli import Parser, ToolError, plain_flag, run_command, whole_number
-from runtools.jobs import Job
-from runtools.local import plan_slots, run_locally, visible_gpus
+from runtools.cli import Parser, ToolError, plain_flag, run_command
+from runtools.jobs import Job, locate, report_failures
+from runtools.local import add_machine_flags, plan_slots, run_locally, visible_gpus
 from runtools.slurm import run_on_slurm
 
 MOST_RUNS = 10_000
@@ -68,14 +68,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("runs").add_argument
     add("scripts", nargs="+", metavar="SCRIPT", help=f"a file, or one of {', '.join(MODULES)}")
     add("--env_id", nargs="+", action="extend", help="default: the script's own")
-    add("--seed", nargs="+", type=seeds, default=[[1]], help="such as 1-5 or 1,2,7 (default: 1)")
+    add("--seed", nargs="+", type=seeds, action="extend", help="such as 1-5 or 1,2,7 (default: 1)")
     add("--grid", nargs="+", type=grid, action="extend", default=[], metavar="FLAG=V1,V2")
     add("--dry_run", action="store_true", help="only print the commands")
     add("--logs", type=Path, default=Path("runs/logs"), metavar="DIR", help="default: runs/logs")
-    add = parser.add_argument_group("machine").add_argument
-    add("--cpus", type=whole_number(1), help="for each run (default: an even share; 1 on Slurm)")
-    add("--gpus", type=whole_number(0), help="to use (default: all); on Slurm, for each run (0)")
-    add("--runs_per_gpu", type=whole_number(1, 100), default=1, help="default: 1")
+    add_machine_flags(parser)
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="send the runs as a job array")
     add("--partition", help="default: the cluster's")
@@ -104,7 +101,7 @@ def find_script(name: str) -> Path:
 
 
 def plan_jobs(args: argparse.Namespace) -> list[Job]:
-    axes = [("seed", [str(seed) for span in args.seed for seed in span])]
+    axes = [("seed", [str(seed) for span in args.seed or [[1]] for seed in span])]
     axes += [("env_id", args.env_id)] if args.env_id else []
     names = [name for name, _ in axes + args.grid]
     names += [plain_flag(word)[2:].partition("=")[0] for word in args.flags if word[:2] == "--"]
@@ -122,7 +119,26 @@ def plan_jobs(args: argparse.Namespace) -> list[Job]:
         chosen = [f"{name}={value}" for name, value in zip(settings, values, strict=True)]
         flags = [*(f"--{each}" for each in chosen), *args.flags]
         jobs.append(Job.create(script, flags, ",".join([script.stem, *chosen]), args.logs))
+    locate(jobs)
+    by_folder = dict[Path, Job]()
+    for job in jobs:
+        if job.folder and (other := by_folder.setdefault(job.folder, job)) is not job:
+            raise ToolError(
+                f"{other.name} and {job.name} are one run, since their learning is the same: "
+                "to keep them apart, sweep twice with another --exp_name after --"
+            )
     return jobs
+
+
+def point_to_neighbours(jobs: list[Job]) -> None:
+    """After an edit or an upgrade, the same command leads to new folders."""
+    ours = {job.folder for job in jobs if job.folder}
+    places = {(folder.parent.parent, folder.name) for folder in ours if not folder.exists()}
+    others = {
+        x.parent for task, seed in places for x in task.glob(f"*/{seed}/checkpoint.pt")
+    } - ours
+    if count := sum(not (folder / "result.json").exists() for folder in others):
+        print(f"Other runs of these tasks and seeds are unfinished ({count}): see rl-runs.")
 
 
 def sweep(argv: Sequence[str]) -> None:
@@ -140,15 +156,12 @@ def sweep(argv: Sequence[str]) -> None:
         f"Runs finished: {sum(job.finished() for job in jobs)} of {len(jobs)}. Logs: {args.logs}",
         flush=True,
     )
+    point_to_neighbours(jobs)
     if args.slurm:
         run_on_slurm(jobs, cores, args)
     else:
         run_locally(jobs, cores, slots)
-    failed = [job for job in jobs if not job.finished()]
-    for job in failed:
-        print(f"Failed: {job.name}: {job.last_line()} (see {job.log})")
-    if failed:
-        raise ToolError(f"{len(failed)} of {len(jobs)} runs failed")
+    report_failures(jobs)
     print("All runs have finished. Compare them with: rl-report runs")
 
 

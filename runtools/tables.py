@@ -45,14 +45,19 @@ def write_tables(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -
         "\n".join([*lines, r"\bottomrule", "\\end{tabular}\n"]), encoding="utf-8"
     )
 
+    write_csv(stem, header, rows)
+    return markdown
+
+
+def write_csv(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> None:
     names = []
     for name, cell in zip(header, rows[0], strict=True):
-        names += [name] if isinstance(cell, str | int) else [name, f"{name} low", f"{name} high"]
+        ends = [""] if isinstance(cell, str | int | float) else ["", " low", " high"]
+        names += [csv_cells(name + end)[0] for end in ends]
     with stem.with_suffix(".csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file).writerows(
             [names, *([x for cell in row for x in csv_cells(cell)] for row in rows)]
         )
-    return markdown
 
 
 def csv_cells(cell: Any) -> list[Any]:

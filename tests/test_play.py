@@ -179,6 +179,36 @@ def test_a_stable_baselines_agent_acts_the_same_and_can_be_fine_tuned(method):
     assert Path("policy.pt").read_bytes() == before
 
 
+def test_from_sb3_keeps_the_task_and_names_a_wrapper_that_it_cannot_keep():
+    from stable_baselines3 import PPO
+    from stable_baselines3.common import vec_env
+
+    env = gym.make("Pendulum-v1", g=2, max_episode_steps=9, render_mode="rgb_array")
+    model = PPO("MlpPolicy", env, device="cpu")
+    obs, expected = env.reset(seed=0)[0], 0
+    for _ in range(9):
+        obs, reward, *_ = env.step(model.predict(obs, deterministic=True)[0])
+        expected += reward
+    assert policy.load(policy.from_sb3(model)).env_kwargs == {"g": 2, "max_episode_steps": 9}
+    assert play.play(["policy.pt", "--episodes", "1"])["mean_return"] == pytest.approx(expected)
+    stacked = vec_env.VecFrameStack(vec_env.DummyVecEnv([lambda: env]), 2)
+    for wrapped in gym.wrappers.RescaleAction(env, *np.float32([-1, 1])), stacked:
+        with pytest.raises(policy.ToolError, match=f"the wrapper {type(wrapped).__name__}:"):
+            policy.from_sb3(PPO("MlpPolicy", wrapped, device="cpu"), path="other.pt")
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"), [("Linear", "Pendulum-v1"), ("Mlp", "Pendulum-v1"), ("Linear", "CartPole-v1")]
+)
+def test_sb3_contribs_ars_converts(kind, task):
+    from sb3_contrib import ARS
+
+    model = ARS(f"{kind}Policy", task, zero_policy=False, device="cpu", seed=0)
+    act = policy.load(policy.from_sb3(model))
+    for obs in 5 * np.random.default_rng(1).standard_normal((20, act.obs_size), np.float32):
+        assert act(obs) == pytest.approx(model.predict(obs, deterministic=True)[0], abs=1e-5)
+
+
 def test_a_policy_file_that_lacks_a_part_is_refused():
     train(SCRIPTS[0])
     content = read("run/policy.pt")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from helpers import curves, ppo, refusal, settings, spo, train, train_until
@@ -47,7 +48,7 @@ def test_other_settings_or_script_text_are_never_averaged(monkeypatch):
     loop(spo, "", [3])
     groups, _ = read_groups([Path("runs")], RETURN, False)
     assert sorted(len(group.runs) for group in groups) == [1, 1, 2]
-    assert len({group.label for group in groups}) == 3 and groups[-1].label == "SPO, gamma=0.5"
+    assert len({group.label for group in groups}) == 3 and groups[0].label == "SPO, gamma=0.5"
 
 
 def test_one_seed_has_no_interval_and_names_stay_text():
@@ -90,7 +91,7 @@ def test_odd_runs_are_named():
     ):
         assert said in text
     report.report(["runs", "--unfinished"])
-    assert table()[0]["Seeds"] == "3" and "120 to 256 steps" in Path("report/report.md").read_text()
+    assert table()[0]["Seeds"] == "3" and "128 to 256 steps" in Path("report/report.md").read_text()
 
 
 def test_curves_are_read_as_tensorboard_reads_them_without_the_pause():
@@ -154,6 +155,10 @@ def test_estimates_match_rliable():
         ("nowhere", "nowhere is not a folder"),
         ("empty", "no run in empty"),
         ("run --tag nothing", "--tag nothing is in none"),
+        ("run --only Hopper*", "matches none of"),
+        ("run --exclude spo", "leave no run"),
+        ("run --order a", "the names are SPO; toy_envs"),
+        ("run --size 0 3", "from 1 to 40 inches"),
         ("run --rename a b", "the labels are SPO"),
     ],
 )
@@ -177,3 +182,107 @@ def test_tasks_on_which_all_tie_count_as_a_half():
 )
 def test_small_numbers_keep_their_digits(value, shown):
     assert tables.show(stats.Estimate(np.float64(value), None)) == shown
+
+
+def write_curve(folder, tag=RETURN, scale=1.0, steps=range(5, 101, 5)):
+    with SummaryWriter(str(folder)) as writer:
+        for step in steps:
+            writer.add_scalar(tag, scale * step, step)
+
+
+def write_grid(methods=("a", "b"), tasks=("T1", "T2")):
+    """Each run ends at 97.5 times its seed times its method's place."""
+    for place, method in enumerate(methods, 1):
+        for task, seed in [(task, seed) for task in tasks for seed in (1, 2)]:
+            write_curve(f"runs/{task}__{method}__{seed}__0", scale=place * seed)
+
+
+def notes():
+    return Path("report/report.md").read_text()
+
+
+def test_two_names_with_equal_settings_are_two_rows_until_they_are_renamed():
+    loop(spo, "--exp_name one", [1])
+    loop(spo, "--exp_name two", [2])
+    report.report(["runs"])
+    assert [(row["Method"], row["Seeds"]) for row in table()] == [("one", "1"), ("two", "1")]
+    report.report(["runs", "--rename", "two", "one"])
+    assert [row["Seeds"] for row in table()] == ["2"] and "merges two into one" in notes()
+
+
+def test_empty_runs_and_links_that_loop_displace_nothing_and_no_stale_file_stays():
+    write_grid()
+    write_curve("runs/other/empty", steps=[])
+    write_curve("runs/T1__a__1__00", steps=[])
+    write_curve("runs/0/T1__a__2__0", steps=[5])
+    for name in "runs/loop", "runs/other/loop":
+        os.symlink("..", name)
+    report.report(["runs"])
+    assert [row["Training return"] for row in table()] == ["146.25", "292.5"] * 2
+    assert len(table("comparison")) == 3 and notes().count("holds no points") == 2
+    report.report(["runs", "--only", "t1"])
+    assert not list(Path("report").glob("comparison.*")) and len(table()) == 2
+
+
+def test_a_run_without_episodes_has_the_steps_of_its_other_points():
+    train_until(spo, 192, length=1000)
+    assert "unfinished, at step 192" in read_groups([Path("run")], RETURN, False)[1][0]
+
+
+def test_stable_baselines_logs_give_returns_and_its_methods_stay_apart():
+    for name in "PPO_1", "PPO_2", "SAC_1":
+        write_curve(f"Hopper/{name}", "rollout/ep_rew_mean")
+    report.report(["Hopper"])
+    cells = [
+        [row[x] for x in ("Task", "Method", "Seeds", "Steps", "Training return")] for row in table()
+    ]
+    assert cells == [["Hopper", "PPO", "2", "100", "97.5"], ["Hopper", "SAC", "1", "100", "97.5"]]
+
+
+def test_of_many_methods_only_the_best_is_compared_with_each_other():
+    write_grid("abcdefg")
+    report.report(["runs"])
+    pairs = [row["Method"] for row in table("comparison") if " over " in row["Method"]]
+    assert pairs == [f"g over {other}" for other in "fedcba"] and "only the best" in notes()
+
+
+def test_a_curve_of_one_point_at_step_zero_is_drawn():
+    grid, values = figures.align([np.array([[0.0, 5]]), np.array([[0.0, 7], [1e7, 9]])])
+    assert not grid.any() and values[:, 0].tolist() == [5, 7]
+
+
+def test_the_figure_takes_bins_size_order_and_choice_and_its_points_are_written():
+    write_grid("abc")
+    report.report("runs --bins 2 --size 4 3 --order c T2 --only a c --exclude T1".split())
+    assert Image.open("report/curves.png").size == (800, 600)
+    assert [row["Method"] for row in table()] == ["c", "a"]
+    rows = [row for row in table("curves") if row["Method"] == "a"]
+    ends = [[float(row[x]) for x in list(row)[3:]] for row in (rows[0], rows[-1])]
+    assert ends == [[27.5, 41.25, 27.5, 55], [77.5, 116.25, 77.5, 155]]
+
+
+def test_a_grids_default_value_is_labelled_and_its_old_label_still_renames():
+    loop(spo, "", [1])
+    loop(spo, "--gamma 0.5", [1])
+    report.report(["runs"])
+    assert [row["Method"] for row in table()] == ["SPO, gamma=0.5", "SPO, gamma=0.99"]
+    report.report(["runs", "--rename", "SPO", "Plain"])
+    assert table()[0]["Method"] == "Plain"
+
+
+def test_env_kwargs_can_tell_tasks_apart():
+    for script, reward in (spo, 1), (spo, 2), (ppo, 1), (ppo, 2):
+        script.train(settings(script, reward=reward))
+    report.report(["runs", "--kwargs_as_tasks"])
+    expected = [(f"toy_envs:Counter-v0 reward={x}", y) for x in (1, 2) for y in ("PPO", "SPO")]
+    assert [(row["Task"], row["Method"]) for row in table()] == expected
+
+
+def test_reference_returns_scale_the_comparison():
+    write_grid("a")
+    Path("ref.csv").write_text("\ufefftask,low,high\r\nt1, 0 ,1e3\r\n\r\nT2,0,1000,\r\n")
+    report.report(["runs", "--reference", "ref.csv"])
+    assert float(table("comparison")[0]["Estimate"]) == pytest.approx(0.14625)
+    for text, said in ("T1,0,1", "no row for T2"), ("T1,0,1\nT2,1,x", "T2 needs one row"):
+        Path("ref.csv").write_text(text)
+        assert said in refusal(report, ["runs", "--reference", "ref.csv"])

@@ -64,7 +64,7 @@ def test_the_installed_commands_train_outside_the_checkout(origin, tmp_path):
 
     Path("mine.py").write_text(OWN_ENV)
     assert all(Path(f"venv/bin/rl-{script.ALGORITHM}").exists() for script in SCRIPTS)
-    assert all(Path(f"venv/bin/rl-{tool}").exists() for tool in ("play", "report", "sweep"))
+    assert all(Path(f"venv/bin/rl-{tool}").exists() for tool in ("play", "report", "runs", "sweep"))
     for script in SCRIPTS if origin == "wheel" else SCRIPTS[:1]:
         text = f"--env_id mine:Mine-v0 --run_dir {script.ALGORITHM}"
         call(f"venv/bin/rl-{script.ALGORITHM}", *flags(script, text))

@@ -1,0 +1,53 @@
+"""What a run folder says of its run, read quickly and without torch."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from runtools.cli import ToolError
+from runtools.events import last_step
+
+
+def walk(roots: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder once, with the names of its files. Links are followed, also those that loop."""
+    seen = set()
+    for root in roots:
+        if not root.is_dir():
+            raise ToolError(f"{root} is not a folder")
+        for folder, inner, files in os.walk(root, followlinks=True):
+            place = os.path.realpath(folder)
+            inner.sort(key=lambda name: (os.path.islink(Path(folder, name)), name))
+            if place in seen:
+                inner.clear()
+            else:
+                seen.add(place)
+                yield Path(folder), files
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty for a file that is missing, damaged or no JSON object."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(file.read_bytes()), dict):
+            return content
+    return {}
+
+
+def steps_done(folder: Path) -> int:
+    """As far as its curves go. A resume goes back to the last checkpoint."""
+    files = sorted(folder.glob("events.out.tfevents.*"), reverse=True)
+    return next(filter(None, map(last_step, files)), 0)
+
+
+def is_running(folder: Path) -> bool:
+    """A script holds SQLite's lock on this file."""
+    address = f"{(folder / '.lock').resolve().as_uri()}?mode=ro"
+    try:
+        with closing(sqlite3.connect(address, timeout=0, uri=True)) as lock:
+            lock.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        return "is locked" in str(error)
+    return False
