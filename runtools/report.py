@@ -69,7 +69,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--bins", type=whole_number(1, 10_000), default=50, help="fewer are smoother (default: 50)")
     add("--size", type=inches, nargs=2, default=[], metavar=("WIDTH", "HEIGHT"), help="in inches")
     add(
-        "--reference", type=Path, metavar="CSV", help="rows of task, low and high, to scale returns"
+        "--reference", type=Path, metavar="CSV", help="columns task, low and high, to scale returns"
     )
     return parser.read(argv)
 
@@ -117,19 +117,23 @@ def rename(groups: list[Group], names: dict[str, str]) -> list[str]:
 
 def read_reference(file: Path, tasks: set[str]) -> dict[str, tuple[float, float]]:
     """Each task's two returns that are scaled to 0 and 1."""
-    text = file.read_text("utf-8-sig", errors="replace")
-    rows = [[cell.strip() for cell in row] for row in csv.reader(text.splitlines()) if row]
+    lines = file.read_text("utf-8-sig", errors="replace").lower().splitlines()
+    rows = [[cell.strip() for cell in row] for row in csv.reader(lines)]
+    header = next((row for row in rows if {"task", "low", "high"} <= set(row)), None)
+    if not header:
+        raise ToolError(f"{file} needs the header task,low,high, with commas between its columns")
     by_name, reference = {task.lower(): task for task in tasks}, {}
-    for name, *numbers in (row for row in rows if row[0].lower() in by_name):
-        try:
-            low, high = map(float, filter(None, numbers))
-        except ValueError:
-            low = high = 0
-        if not -np.inf < low < high < np.inf or by_name[name.lower()] in reference:
-            raise ToolError(f"{file}: {name} needs one row, with a low and a higher return")
-        reference[by_name[name.lower()]] = low, high
+    for cells in (dict(zip(header, row, strict=False)) for row in rows):
+        if task := by_name.get(cells.get("task", "")):
+            try:
+                low, high = float(cells.get("low", "")), float(cells.get("high", ""))
+            except ValueError as error:
+                raise ToolError(f"{file}: {task} needs two plain numbers: {error}") from error
+            if not -np.inf < low < high < np.inf or task in reference:
+                raise ToolError(f"{file}: {task} needs one row, with a low and a higher return")
+            reference[task] = low, high
     if missing := sorted(tasks - reference.keys()):
-        raise ToolError(f"{file} has no row for {missing[0]}: write {missing[0]},LOW,HIGH")
+        raise ToolError(f"{file} has no row for {missing[0]}")
     return reference
 
 

@@ -283,6 +283,11 @@ def test_reference_returns_scale_the_comparison():
     Path("ref.csv").write_text("\ufefftask,low,high\r\nt1, 0 ,1e3\r\n\r\nT2,0,1000,\r\n")
     report.report(["runs", "--reference", "ref.csv"])
     assert float(table("comparison")[0]["Estimate"]) == pytest.approx(0.14625)
-    for text, said in ("T1,0,1", "no row for T2"), ("T1,0,1\nT2,1,x", "T2 needs one row"):
+    for text, said in [
+        ("high,task,low\n1,T1,0", "no row for T2"),
+        ("task,low,high\nT1,0,1\nT2,1,x", "T2 needs two plain numbers"),
+        ("task,low,high\nT1,0,1\nT2,1,1", "T2 needs one row"),
+        ("task;low;high", "with commas"),
+    ]:
         Path("ref.csv").write_text(text)
         assert said in refusal(report, ["runs", "--reference", "ref.csv"])
