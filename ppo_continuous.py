@@ -845,19 +845,20 @@ def gather(vectors: Iterable[Tensor]) -> None:
 
 
 def flat_optimizer(
-    args: Args, vectors: Sequence[Tensor], kind: Any = None, **options: Any
+    args: Args, vectors: Sequence[Any], kind: Any = None, **options: Any
 ) -> torch.optim.Optimizer:
     """Adam, or another kind, with a group for each flat vector."""
 
     def zero_grad(set_to_none: bool = True) -> None:  # None would cut the views
         gather(vectors)
-        kept_zero_grad(set_to_none=False)
+        for vector in vectors:
+            vector.grad.zero_()
 
     kind = kind or partial(torch.optim.Adam, fused=True)
     groups = [{"params": vector, "lr": rate_tensor(vector.device)} for vector in vectors]
     optimizer = kind(groups, capturable=args.cuda_graphs and vectors[0].is_cuda, **options)
     optimizer.register_step_pre_hook(lambda *_: gather(vectors))
-    kept_zero_grad, optimizer.zero_grad = optimizer.zero_grad, zero_grad
+    optimizer.zero_grad = zero_grad
     return optimizer
 
 
