@@ -1979,6 +1979,7 @@ def env_files(args: Args) -> dict[str, Path]:
         module: Any = name != "__main__" and importlib.util.find_spec(name.partition(".")[0])
         root = Path(next(iter(module.submodule_search_locations or [module.origin])))
         is_installed = {"site-packages", "dist-packages"} & set(root.parts)
+        is_installed |= {module.name} & sys.stdlib_module_names  # as for a functools.partial
         for file in [] if is_installed else sorted(root.rglob("*.py")) or [root]:
             place = file.relative_to(root.parent).as_posix()
             if file.is_file() and not re.search(r"/(\.|(env|script)-\w{8}\b)", place):

@@ -1,7 +1,8 @@
-"""How long rl-report takes over many runs of ten million steps.
+"""How long rl-report and rl-runs take over many runs of ten million steps.
 
     pip install ".[plots]"
-    python benchmarks/report_time.py 100 1000
+    python benchmarks/report_time.py 100
+    python benchmarks/report_time.py 1000 --list
 
 The runs are made up, with as many points as SPO logs when episodes last 500 steps. They share one
 event file, so it is read from memory: a slow disk adds its own time.
@@ -49,13 +50,18 @@ def main() -> None:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
     parser.add_argument("counts", type=int, nargs="+", help="numbers of runs")
-    counts = parser.parse_args().counts
+    parser.add_argument("--list", action="store_true", help="time rl-runs, on unfinished runs")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         events = write_events(Path(folder, "events"))
-        for count in dict.fromkeys(counts):
+        for count in dict.fromkeys(args.counts):
             runs = Path(folder, str(count))
             write_runs(runs, events, count)
             command = [sys.executable, "-m", "runtools.report", runs, "--out", runs / "report"]
+            if args.list:  # whose steps must be read from their curves
+                command = [sys.executable, "-m", "runtools.manage", runs]
+                for result in runs.glob("*/result.json"):
+                    result.unlink()
             start = time.perf_counter()
             subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
             seconds, size = time.perf_counter() - start, events.stat().st_size / 1e6
