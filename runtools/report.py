@@ -167,9 +167,9 @@ def across_tasks(
     for task in tasks:
         every = np.concatenate([scores[label, task] for label in complete])
         low, high = reference[task] if reference else (every.min(), every.max())
-        middle, span = (low + high) / 2, high - low or 1
+        low, high = (low, high) if high > low else (low - 1, high + 1)  # a tie is a half
         for label in complete:
-            scaled[label].append(0.5 + (scores[label, task] - middle) / span)
+            scaled[label].append((scores[label, task] - low) / (high - low))
     means = {label: stats.interquartile_mean(scaled[label]) for label in complete}
     ranked = sorted(complete, key=lambda label: -means[label].value)
     pairs = list(combinations(ranked, 2))

@@ -184,8 +184,10 @@ def add_defaults(runs: list[Run], parts: list[list[str]]) -> None:
         ]
         values = {re.sub(r"[^\w.+-]+", "_", str(run.settings[key])).strip("_") for run, _ in plain}
         if len(values) == 1 and "" not in values and any(run.task in tasks for run, _ in plain):
-            for _, own in plain:
-                own.append(f"{key}={min(values)}")
+            for run, own in plain:  # in the order of the flags, as in the other names
+                earlier = list(run.settings)[: list(run.settings).index(key)]
+                place = 1 + sum(each.partition("=")[0] in earlier for each in own[1:])
+                own.insert(place, f"{key}={min(values)}")
 
 
 def choose_labels(runs: list[Run], with_defaults: bool = False) -> list[str]:

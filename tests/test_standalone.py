@@ -22,7 +22,7 @@ def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script):
     spawning = (
         "if __name__ == '__main__':\n    multiprocessing.set_start_method('spawn')\n    main()"
     )
-    source = Path(script.__file__).read_text().split('if __name__ == "__main__":')[0]
+    source = Path(script.__file__).read_text().rpartition('if __name__ == "__main__":')[0]
     Path("my idea.py").write_text(f"{source}import multiprocessing\n{spawning}")
     Path("mine.py").write_text(OWN_ENV)
     text = "--env_id mine:Mine-v0" + " --num_workers 2" * hasattr(script, "Workers")
