@@ -1697,7 +1697,8 @@ def set_up_gpu(args: Args) -> torch.device:
     os.environ.setdefault("DISABLE_ADDMM_CUDA_LT", "1")
     if args.torch_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False  # a kernel a tensor
+        options: Any = torch.utils.deterministic
+        options.fill_uninitialized_memory = False  # or each new tensor costs a kernel
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
     try:

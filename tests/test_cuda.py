@@ -176,3 +176,4 @@ def test_torch_deterministic_reaches_torch_and_cublas(wanted, monkeypatch):
     spo.set_up_torch(spo.Args(torch_deterministic=wanted, torch_threads=1))
     assert torch.are_deterministic_algorithms_enabled() == wanted
     assert ("CUBLAS_WORKSPACE_CONFIG" in os.environ) == wanted
+    assert not (wanted and torch.utils.deterministic.fill_uninitialized_memory)
