@@ -1797,6 +1797,8 @@ def seed_globals(seed: int, process: int) -> None:
 def set_up_torch(args: Args) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
+    if os.environ.get("MUJOCO_GL", "").lower() == "osmesa":  # whose LLVM clashes with triton's
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
     torch.empty(30 * 2**20, dtype=torch.uint8)
     if args.cuda and getattr(args, "can_use_gpu", True) and torch.cuda.is_available():

@@ -6,10 +6,11 @@ rl-play policy.pt --episodes 100 --json
 
 import argparse
 import copy
+import importlib
 import json
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +124,9 @@ def play_episode(
 def play(argv: Sequence[str]) -> dict[str, Any]:
     args = parse(argv)
     check_outputs(args)
+    if args.use_script and args.export:
+        with suppress(ImportError):  # torch's exporter imports it, which crashes after OSMesa
+            importlib.import_module("triton")
     if args.video:
         video.choose_backend()  # before a script imports MuJoCo
     policy = load(args.run, args.best, args.use_script)

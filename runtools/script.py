@@ -5,6 +5,7 @@ This runs code from the run folder, so it is used only where the user asks for i
 
 import io
 import json
+import logging
 import sys
 import types
 import warnings
@@ -85,6 +86,7 @@ class ScriptAgent:
         names = ["choice" if head["kind"] == "argmax" else "action" for head in self.heads]
         options: dict[str, Any] = {"input_names": ["observation"], "output_names": names}
         options |= {"dynamic_shapes": [{0: "batch"}], "verbose": False}
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists what it will not need
         example = torch.zeros(2, self.env.obs_size)
         try:
             with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):

@@ -95,10 +95,12 @@ def test_a_recording_has_final_observations(monkeypatch, tmp_path):
     assert "already exists" in refusal(play, ["run", "--record", "pendulum/mine-v0"])
 
 
-@pytest.mark.parametrize("name", ["film.gif", "film.MP4"])
-def test_video_without_a_display(name):
+@pytest.mark.parametrize(
+    ("name", "more"), [("film.gif", ""), ("film.MP4", "--use_script --export policy.onnx")]
+)
+def test_video_without_a_display(name, more):
     train(spo, "--env_id Hopper-v5", max_episode_steps=10)
-    words = ["run", "--video", name, "--video_height", "64", "--episodes", "1"]
+    words = ["run", "--video", name, "--video_height", "64", "--episodes", "1", *more.split()]
     variables = {key: os.environ[key] for key in os.environ.keys() - {"DISPLAY", "MUJOCO_GL"}}
     command = [sys.executable, "-m", "runtools.play", *words]
     done = subprocess.run(command, env=variables | {"PYTHONPATH": str(ROOT)}, capture_output=True)
@@ -107,6 +109,7 @@ def test_video_without_a_display(name):
     assert done.returncode == 0, done.stderr
     frames = imageio.imread(name)
     assert frames.shape[:3] == (2, 64, 64) and frames.std() > 10
+    assert Path("policy.onnx").exists() == bool(more)
 
 
 @pytest.mark.parametrize("rate", [4, 15, 30, 67, 125])  # Humanoid has 67 steps a second

@@ -1,5 +1,6 @@
 """The scripts as users get them: one copied file, or an installed command."""
 
+import ctypes.util
 import os
 import shutil
 import site
@@ -33,6 +34,14 @@ def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script):
     (folder,) = Path("runs/mine_Mine-v0").glob("my_idea,*/seed_1")
     train(script, "--env_id mine:Mine-v0")
     assert weights(folder) == weights("run")
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
+def test_it_trains_where_mujoco_draws_with_osmesa():
+    """An optimiser imports triton, and that crashes once OSMesa is loaded."""
+    process = launch(SCRIPTS[0].__file__, flags(SCRIPTS[0]), MUJOCO_GL="osmesa")
+    output, _ = process.communicate(timeout=180)
+    assert process.returncode == 0, output
 
 
 def call(*command):
