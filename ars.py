@@ -10,7 +10,7 @@
     python ars.py --env_id Hopper-v4 --init_from runs/Hopper-v4/<a run of any script>/seed_1
     tensorboard --logdir runs
 
-ARS needs no gradient. It nudges the weights both ways along random directions, plays an episode
+ARS needs no gradient. It perturbs the weights both ways along random directions, runs an episode
 with each, and steps along the directions that did best. The method is `ars_step`, and the loop is
 `train`.
 """
@@ -100,7 +100,7 @@ class Args:
     total_time_steps: int = flag(10_000_000, "env steps; the last iteration is played out", low=1)
 
     step_size: tuple[float, ...] = flag((), "a schedule", group="ARS (by task: see above)")
-    noise: tuple[float, ...] = flag((), "a schedule of the size of a nudge", low=1e-9)
+    noise: tuple[float, ...] = flag((), "a schedule of the perturbations' size", low=1e-9)
     num_directions: int = flag(None, "directions in an iteration, each played both ways", low=1)
     top_directions: int = flag(None, "the best of them, which make the step", low=1)
     shift: float = flag(None, "taken off each step's reward in training", low=-1e15)
@@ -227,7 +227,7 @@ class Agent(nn.Module):
             self.add_module(f"expert_{index}", expert)
 
     def act(self, raw_obs: Tensor, only: int | None = None) -> Tensor:
-        """Actions [samples, actions]. A trial asks `only` the expert that it nudged."""
+        """Actions [samples, actions]. A trial asks `only` the expert that it perturbed."""
         outputs = self.experts[only or 0](raw_obs)
         return switch_and_squash(self, raw_obs, outputs, only)
 
@@ -236,7 +236,7 @@ class Agent(nn.Module):
 
 
 class Trial(NamedTuple):
-    """One episode of one nudged expert."""
+    """One episode of one perturbed expert."""
 
     score: float  # the env's own return
     fitness: float  # after the shift and the postprocessor
@@ -287,9 +287,7 @@ def plan_trials(args: Args, agent: Agent, noise: float) -> tuple[np.ndarray, lis
         moments = np.array([to_numpy(expert.obs_moments.mean), to_numpy(expert.obs_moments.var)])
         for i, direction in enumerate(directions[index]):
             seed = derive_seed(args.seed, iteration, i)  # the same for both signs and all experts
-            jobs += [
-                (index, weights + nudge * direction, moments, seed) for nudge in (noise, -noise)
-            ]
+            jobs += [(index, weights + size * direction, moments, seed) for size in (noise, -noise)]
     return directions, jobs
 
 
