@@ -73,9 +73,14 @@ ALGORITHM = "sac"
 # --- Settings -------------------------------------------------------------------------------------
 
 
-def flag(default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "") -> Any:
+def flag(
+    default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "", tuned: Any = None
+) -> Any:
     """A setting with its help text and its range. `group` starts a new section of --help."""
     about = {"text": text, "low": low, "high": high, "group": group}
+    if tuned is not None:  # its default under --tuned: Args picks one of the two
+        about |= {"text": f"{text}; tuned: {tuned}", "defaults": (default, tuned)}
+        default = None
     return field(default_factory=lambda: copy.copy(default), metadata=about)
 
 
@@ -86,34 +91,36 @@ class Args:
     seed: int = flag(1, "every random stream derives from it")
     total_time_steps: int = flag(1_000_000, "env steps, warm-up included", low=1)
 
-    alpha: float = flag(0.2, "the temperature: the weight of entropy", low=1e-9, group="SAC")
+    alpha: float = flag(0.2, "the temperature: entropy's weight", low=1e-9, group="SAC", tuned=0.01)
     autotune: bool = flag(True, "tune it toward --target_entropy")
-    policy_delay: int = flag(1, "updates of the critics for each one of the actor", low=1)
+    policy_delay: int = flag(1, "updates of the critics for each one of the actor", low=1, tuned=2)
     mean_reg: float = flag(0.0, "a penalty on the squared mean, before tanh")
     std_reg: float = flag(0.0, "a penalty on the squared standard deviation")
     pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh")
 
     num_envs: int = flag(1, "envs that run side by side", low=1, group="experience")
     buffer_size: int = flag(1_000_000, "the latest steps that are kept", low=1)
-    learning_starts: int = flag(5000, "warm-up steps, with random actions")
+    learning_starts: int = flag(5000, "warm-up steps, with random actions", tuned=2000)
     norm_obs: bool = flag(False, "standardise observations by the moments of the warm-up")
 
     gamma: float = flag(0.99, "the discount", high=1, group="update")
-    tau: float = flag(0.005, "how far a target moves toward its network in an update", high=1)
-    batch_size: int = flag(256, "samples in one update", low=1)
+    tau: float = flag(0.005, "how far an update moves a target to its network", high=1, tuned=0.02)
+    batch_size: int = flag(256, "samples in one update", low=1, tuned=128)
     updates_per_step: float = flag(1.0, "updates for each env step, of all envs together", low=1e-9)
     train_every: int = flag(1, "env steps between bursts of updates", low=1)
-    learning_rate: float = flag(3e-4, "Adam's step size")
+    learning_rate: float = flag(3e-4, "Adam's step size", tuned=2e-3)
     actor_lr: float | None = flag(None, "the actor's own rate")
     critic_lr: float | None = flag(None, "the critics' own rate")
-    lr_schedule: tuple[float, ...] = flag((1.0,), "factors on the rates, spread over the run")
+    lr_schedule: tuple[float, ...] = flag((1.0,), "factors on the rates", tuned=(1.0, 1.0, 0.1))
     actor_grad_norm: float | None = flag(None, "longer gradients are scaled to it", low=1e-9)
     critic_grad_norm: float | None = flag(None, "the same for the critics", low=1e-9)
 
-    hidden_sizes: tuple[int, ...] = flag((256, 256), "the actor's layers", low=1, group="networks")
-    critic_sizes: tuple[int, ...] = flag((256, 256), "the critics' layers", low=1)
+    hidden_sizes: tuple[int, ...] = flag(
+        (256, 256), "the actor's layers", low=1, group="networks", tuned=(128, 128)
+    )
+    critic_sizes: tuple[int, ...] = flag((256, 256), "the critics' layers", low=1, tuned=(128, 128))
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("relu", "after each hidden layer")
-    layer_norm: bool = flag(False, "normalise the critics' hidden layers")
+    layer_norm: bool = flag(False, "normalise the critics' hidden layers", tuned=True)
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
     her: Literal["none", "future", "final"] = flag(
@@ -146,13 +153,21 @@ class Args:
     torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
 
-    n_step: int = flag(1, "rewards in a target, before the value", 1, 100, group="learning sooner")
-    norm_reward: bool = flag(False, "divide rewards by the std of the discounted return")
-    update_norm_obs: bool = flag(False, "standardise observations by moments that keep moving")
-    target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
+    tuned: bool = flag(False, "take the defaults marked tuned", group="learning sooner")
+    n_step: int = flag(1, "rewards in a target, before the value", low=1, high=100, tuned=2)
+    norm_reward: bool = flag(False, "divide rewards by the discounted return's std", tuned=True)
+    update_norm_obs: bool = flag(False, "standardise observations by moving moments", tuned=True)
+    target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69, tuned=-0.5)
     num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
+    delay_value: bool = flag(False, "--policy_delay holds for V's loss too", tuned=True)
 
     log_info: tuple[str, ...] = flag((), "keys of `info` to log as episodes end", group="your env")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            if "defaults" in setting.metadata and getattr(self, setting.name) is None:
+                plain, tuned = setting.metadata["defaults"]
+                setattr(self, setting.name, tuned if self.tuned else plain)
 
 
 # --- The method. Actions are between -1 and 1, and are stretched only for the env. ----------------
@@ -274,11 +289,15 @@ def compute_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The sum of the losses, each of which reaches only its own network, and metrics to log."""
     q_loss, q = critic_loss(args, agent, batch)
+    metrics = {"losses/qf_loss": q_loss, "losses/qf1_values": q[0]}
+    if args.delay_value and not with_actor:
+        return q_loss, metrics
+
     with torch.set_grad_enabled(with_actor):
         fresh = agent.sample(batch.obs, torch.randn_like(batch.action))
         soft = soft_value(args, agent, batch.obs, fresh)
     v_loss = value_loss(agent, batch.obs, soft)
-    metrics = {"losses/qf_loss": q_loss, "losses/qf1_values": q[0], "losses/vf_loss": v_loss}
+    metrics["losses/vf_loss"] = v_loss
     if not with_actor:
         return q_loss + v_loss, metrics
 

@@ -37,8 +37,7 @@ TINY = {
         ["sac", "td3"], f"{SMALL} --learning_starts 64 --batch_size 8 --updates_per_step 0.25"
     ),
 }
-SOONER = {td3: "--n_step 3 --norm_reward --update_norm_obs --layer_norm"}
-SOONER[sac] = f"{SOONER[td3]} --target_entropy -0.5 --num_critics 3 --policy_delay 2"
+SOONER = {td3: "--tuned --n_step 3", sac: "--tuned --n_step 3 --num_critics 3"}  # every option
 
 
 def over(scripts):

@@ -1,5 +1,8 @@
 """The options of SAC and TD3 that learn more in a minute."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 
 from helpers import (
     OFF_POLICY,
+    ROOT,
     SOONER,
     curves,
     flags,
@@ -143,3 +147,45 @@ def test_alpha_rests_at_the_target_entropy_of_each_dimension():
     args, agent = new_agent(sac, "--target_entropy -0.5")
     losses = [sac.temperature_loss(args, agent, torch.tensor(x), 6) for x in (-4.0, -3.0)]
     assert [torch.autograd.grad(loss, agent.log_alpha)[0] for loss in losses] == [-1, 0]
+
+
+def test_a_delayed_value_gets_a_gradient_only_with_the_actor():
+    plain, batch = new_learner(sac, "")
+    delayed = settings(sac, "--delay_value")
+
+    def gradients(args, with_actor):
+        torch.manual_seed(1)
+        loss, _ = sac.compute_loss(args, plain.agent, batch, with_actor)
+        biases = [plain.agent.critics[-1].bias, plain.agent.value[-1].bias]
+        return torch.autograd.grad(loss, biases, allow_unused=True)
+
+    torch.testing.assert_close(gradients(delayed, True), gradients(plain.args, True))
+    (q, v), (plain_q, plain_v) = gradients(delayed, False), gradients(plain.args, False)
+    assert v is None and plain_v.any() and q.equal(plain_q)
+
+
+@over(OFF_POLICY)
+def test_tuned_changes_defaults_and_never_what_was_given(script):
+    tuned = script.parse_args(["--tuned"])
+    assert tuned == script.Args(tuned=True)
+    assert (tuned.critic_sizes, tuned.layer_norm, tuned.norm_reward) == ((128, 128), True, True)
+    assert script.experiment_name(tuned) == f"{script.__name__},tuned=True"
+
+    mixed = script.parse_args("--batch_size 256 --tuned --no_layer_norm".split())
+    assert mixed == replace(tuned, batch_size=256, layer_norm=False)
+    name = f"{script.__name__},batch_size=256,layer_norm=False,tuned=True"
+    assert script.experiment_name(mixed) == name
+
+
+def test_the_manual_lists_exactly_what_tuned_changes():
+    page = (ROOT / "docs/sac_td3.md").read_text().partition("## Tuned settings")[2]
+    rows = re.findall(r"(?m)^\| `(--\w+)` \|(.*)\|(.*)\|(.*)\|$", page.partition("\n## ")[0])
+    for column, script in enumerate(OFF_POLICY, 2):
+        typed = " ".join(f"{row[0]} {row[column]}" for row in rows if row[column].strip())
+        assert replace(script.parse_args(typed.split()), tuned=True) == script.Args(tuned=True)
+
+
+def test_tuned_keeps_the_temperature_of_the_run_that_it_starts_from():
+    train(sac, "--tuned")
+    train(sac, "--tuned --init_from run --autotune False --run_dir next")
+    assert weights("next")["log_alpha"] == weights("run")["log_alpha"] != np.float32(np.log(0.01))
