@@ -92,6 +92,7 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
         flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []
+        flags += ["--torch_threads", str(job["threads"])] if "threads" in job else []
         script.train(script.parse_args([*flags, "--cuda", str(job["cuda"]), *job.get("flags", [])]))
 
 

@@ -30,6 +30,7 @@ TASKS = {
     "td3": ["HalfCheetah-v4"],
     "ars": ["HalfCheetah-v4"],
     "her": ["gymnasium_robotics:FetchPickAndPlace-v4"],
+    "tuned": ["HalfCheetah-v4"],
 }
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
@@ -49,6 +50,12 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
             ],
         }
     rows: dict[str, list[Job]] = {}
+    if method == "tuned":  # on one core, with the defaults in the place of a peer
+        for script in "sac", "td3":
+            job = {"library": "ours", "method": script}
+            rows[script.upper()] = [job | {"threads": 1}]
+            rows[f"{script.upper()} --tuned"] = [job | {"threads": 1, "flags": ["--tuned"]}]
+        return rows
     if method == "her":
         for script in "sac", "td3":
             job = {"library": "ours", "method": script}
@@ -120,7 +127,9 @@ def print_table(jobs: dict[str, Job], results: dict[str, list[dict[str, Any]]]) 
     peers = [
         name for name, job in jobs.items() if job["library"] not in ("ours", "envs", "products")
     ]
-    print("| | Set-up | Steps a second | Against the fastest peer | Start-up, s | Memory, MB |")
+    against = "the fastest peer" if peers else "the defaults"
+    peers = peers or [name for name, job in jobs.items() if "flags" not in job]
+    print(f"| | Set-up | Steps a second | Against {against} | Start-up, s | Memory, MB |")
     print("|---|---|--:|--:|--:|--:|")
     for name, job in jobs.items():
         rivals = [peer for peer in peers if jobs[peer]["method"] == job.get("method")] or peers

@@ -1,0 +1,110 @@
+"""One training on one core, until it passes a return. time_to_return.py starts it."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from contestants import TimeIsUp, load_script
+
+
+class Stopwatch:
+    """Runs from the launch, and rests during evaluations. Every library is judged by this rule."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self.job, self.start, self.due = job, job["launch"], job["every"]
+        self.points: list[dict[str, float]] = []
+
+    def check(self, steps: int, make_policy: Callable[[], Any]) -> None:
+        job, seconds = self.job, time.time() - self.start
+        if seconds < self.due:
+            return
+        judge = load_script("sac" if job["library"] == "sbx" else job["method"])
+        args = judge.Args(env_id=job["env_id"], eval_episodes=job["episodes"])
+        score = float(np.mean(judge.evaluate(args, make_policy())[0]))
+        self.points.append({"minutes": seconds / 60, "steps": steps, "return": score})
+        if score > job["goal"] or seconds / 60 >= job["limit"]:
+            raise TimeIsUp
+        self.start, self.due = time.time() - seconds, seconds + job["every"]
+
+
+def ours(job: dict[str, Any], watch: Stopwatch) -> None:
+    script = load_script(job["method"])
+    advance = script.Run.advance
+
+    def watched_advance(run: Any, *arguments: Any, **options: Any) -> None:
+        advance(run, *arguments, **options)
+        watch.check(run.steps, lambda: script.Policy(run.evaluator.agent))
+
+    script.Run.advance = watched_advance
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {name: job[name] for name in ("env_id", "seed", "total_time_steps")}
+        script.train(script.Args(tuned=True, cuda=False, run_dir=folder, eval_every=0, **settings))
+
+
+def like_ours(job: dict[str, Any], envs: Any) -> tuple[Any, dict[str, Any]]:
+    """All of our tuned SAC that SBX accepts, for its own form without a value network."""
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    sac = load_script("sac")
+    args = sac.Args(tuned=True)
+    envs = VecNormalize(
+        envs,
+        norm_obs=args.update_norm_obs,
+        norm_reward=args.norm_reward,
+        clip_obs=sac.GOAL_SCALING["clip"],
+        gamma=args.gamma,
+    )
+    shared = "learning_starts batch_size tau gamma policy_delay".split()
+    networks = {"pi": list(args.hidden_sizes), "qf": list(args.critic_sizes)}
+    return envs, {name: getattr(args, name) for name in shared} | {
+        "learning_rate": lambda left: (
+            args.learning_rate * sac.interpolate(args.lr_schedule, 1 - left)
+        ),
+        "n_steps": args.n_step,
+        "ent_coef": f"auto_{args.alpha}",
+        "target_entropy": args.target_entropy * envs.action_space.shape[0],
+        "policy_kwargs": {"net_arch": networks, "layer_norm": args.layer_norm},
+    }
+
+
+def sbx_sac(job: dict[str, Any], watch: Stopwatch) -> None:
+    os.environ |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false"}
+    import sbx
+    from stable_baselines3.common.env_util import make_vec_env
+
+    envs = make_vec_env(job["env_id"], 1, seed=job["seed"])
+    settings = {"learning_starts": 10_000}  # all that the Zoo's sac.yml sets for MuJoCo
+    if job["method"] == "tuned":
+        envs, settings = like_ours(job, envs)
+    model = sbx.SAC("MlpPolicy", envs, seed=job["seed"], device="cpu", **settings)
+
+    def policy(obs: np.ndarray) -> np.ndarray:
+        obs = envs.normalize_obs(obs) if job["method"] == "tuned" else obs
+        return model.policy.scale_action(model.predict(obs, deterministic=True)[0])
+
+    def watched_step(*_: Any) -> bool:
+        watch.check(model.num_timesteps, lambda: policy)
+        return True
+
+    model.learn(job["total_time_steps"], watched_step)
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    watch = Stopwatch(job)
+    try:
+        (sbx_sac if job["library"] == "sbx" else ours)(job, watch)
+    except TimeIsUp:
+        pass
+    Path(job["file"]).write_text(json.dumps(watch.points))
+
+
+if __name__ == "__main__":
+    main()
