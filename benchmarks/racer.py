@@ -79,8 +79,8 @@ def sbx_sac(job: dict[str, Any], watch: Stopwatch) -> None:
     import sbx
     from stable_baselines3.common.env_util import make_vec_env
 
-    envs = make_vec_env(job["env_id"], 1, seed=job["seed"])
-    settings = {"learning_starts": 10_000}  # all that the Zoo's sac.yml sets for MuJoCo
+    envs: Any = make_vec_env(job["env_id"], 1, seed=job["seed"])
+    settings: dict[str, Any] = {"learning_starts": 10_000}  # all that the Zoo sets for MuJoCo
     if job["method"] == "tuned":
         envs, settings = like_ours(job, envs)
     model = sbx.SAC("MlpPolicy", envs, seed=job["seed"], device="cpu", **settings)
