@@ -157,7 +157,7 @@ class Args:
     n_step: int = flag(1, "rewards in a target, before the value", low=1, high=100, tuned=2)
     norm_reward: bool = flag(False, "divide rewards by the discounted return's std", tuned=True)
     update_norm_obs: bool = flag(False, "standardise observations by moving moments", tuned=True)
-    target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69, tuned=-0.5)
+    target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
     num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
     delay_value: bool = flag(False, "--policy_delay holds for V's loss too", tuned=True)
 
