@@ -65,12 +65,17 @@ td3_100k) # TD3 as it comes
     sweep td3 --env_id Hopper-v4 Walker2d-v4 --seed 1-3 -- --total_time_steps 1e5
     rl-report runs
     ;;
-sac_ablation) # tuned SAC, with one addition at a time put back to its default
-    for without in "" "--n_step 1" "--norm_reward False" "--update_norm_obs False" "--layer_norm False" \
-        "--target_entropy -1" "--lr_schedule 1" "--learning_rate 3e-4 --tau 0.005" "--delay_value False"; do
-        sweep sac --env_id Walker2d-v4 --seed 101-102 -- --total_time_steps 5e4 --tuned $without
-    done
-    rl-report runs
+sac_tuned) # SAC with --tuned
+    sweep sac --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e5 --tuned
+    rl-report runs --tag eval/episodic_return
+    ;;
+td3_tuned) # TD3 with --tuned
+    sweep td3 --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e5 --tuned
+    rl-report runs --tag eval/episodic_return
+    ;;
+sac_humanoid) # tuned SAC learns to walk
+    sweep sac --env_id Humanoid-v4 --seed 1-3 -- --total_time_steps 3e5 --tuned
+    rl-report runs --tag eval/episodic_return
     ;;
 off_policy_1m) # both, at the length of the published runs
     for script in sac td3; do
