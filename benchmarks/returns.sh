@@ -73,8 +73,12 @@ td3_tuned) # TD3 with --tuned
     sweep td3 --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e5 --tuned
     rl-report runs --tag eval/episodic_return
     ;;
-sac_humanoid) # tuned SAC learns to walk
+sac_humanoid) # tuned SAC on Humanoid
     sweep sac --env_id Humanoid-v4 --seed 1-3 -- --total_time_steps 3e5 --tuned
+    rl-report runs --tag eval/episodic_return
+    ;;
+sac_humanoid_1m) # one seed of that, at the length of the published runs
+    sweep sac --env_id Humanoid-v4 -- --total_time_steps 1e6 --tuned
     rl-report runs --tag eval/episodic_return
     ;;
 off_policy_1m) # both, at the length of the published runs
