@@ -25,7 +25,9 @@ def test_the_worked_example_trains_with_its_own_loss():
 
 
 @pytest.mark.parametrize(
-    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+    "page",
+    [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"],
+    ids=lambda p: p.name,
 )
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
