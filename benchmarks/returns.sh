@@ -25,6 +25,10 @@ defaults) # SPO and PPO as they come
     sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6
     rl-report runs
     ;;
+spo_10m) # SPO as it comes, for as long as in its paper
+    sweep spo --env_id Humanoid-v4 Ant-v4 --seed 1-3
+    rl-report runs
+    ;;
 cleanrl_shape) # PPO with one env, and minibatches of 64
     sweep ppo --env_id "${five[@]:0:3}" --seed 1-3 \
         -- --total_time_steps 1e6 --num_envs 1 --num_steps 2048 --num_mini_batches 32
