@@ -34,11 +34,10 @@ def test_tensorboards_python_loader_follows_a_resume_and_an_overwrite(script, mo
     assert seen() == curves("run")[RETURN] and {score for _, score in seen()} == {5}
 
 
-def exit_code_of(folder):
+def exit_code_of(file):
     """From the run's offline log, in which the last record of each kind counts."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    (file,) = folder.glob("*.wandb")
     data, position, codes = file.read_bytes(), 7, []  # LevelDB's log, in blocks of 32 kB
     while position + 7 <= len(data):
         length, kind = (
@@ -61,13 +60,16 @@ def test_track_keeps_one_run_over_a_stop_and_tells_a_stop_from_a_failure():
         wait_for(Path("hanging").exists)
         os.killpg(run.pid, signal.SIGTERM)
         assert run.wait() == 143 and "Traceback" not in run.output()
+    # The folders' names tell neither the order nor the id of starts that fall in one second.
+    pattern = "run/wandb/offline-run-*/run-*.wandb"
+    logs = list(Path().glob(pattern))
     for typed, fault, status in ("--resume", "", 0), ("--overwrite", "raise_in_step", 1):
         with Forked(spo, [*words, typed], TOY_FAULT=fault, **offline) as run:
             assert run.wait() == status, run.output()
-    folders = sorted(Path("run/wandb").glob("offline-run-*"))
-    stopped, resumed, replaced = (folder.name.rpartition("-")[2] for folder in folders)
+        logs += set(Path().glob(pattern)) - set(logs)
+    stopped, resumed, replaced = (log.name for log in logs)  # run-ID.wandb
     assert stopped == resumed != replaced
-    assert list(map(exit_code_of, folders)) == [0, 0, 1]
+    assert list(map(exit_code_of, logs)) == [0, 0, 1]
 
 
 @over(SCRIPTS)
