@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "mujoco<3.12", "numpy", "tensorboard", "tqdm"
+#     "torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "mujoco>=3.4", "numpy", "tensorboard", "tqdm"
 # ]
 # ///
 """Soft Actor-Critic (SAC) with a value network (arXiv 1801.01290, temperature from 1812.05905).
@@ -16,41 +16,36 @@ seeks actions that the warier critic likes. `compute_loss` adds the losses, and 
 """
 
 import argparse
+import ast
 import copy
-import difflib
 import hashlib
 import importlib.util
+import inspect
 import json
 import math
 import os
 import random
 import re
 import shlex
-import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import (
-    ExitStack,
-    closing,
-    contextmanager,
-    redirect_stderr,
-    redirect_stdout,
-    suppress,
-)
-from dataclasses import asdict, dataclass, field, fields, replace
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from types import UnionType
-from typing import IO, Any, Literal, NamedTuple, NoReturn, Self, get_args, get_origin
+from typing import IO, Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_origin
 
 if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -59,29 +54,36 @@ import gymnasium as gym
 import mujoco
 import numpy as np
 import torch
+from gymnasium.spaces import Box, MultiBinary
 from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, OrderEnforcing, TimeLimit
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "sac"
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
 
 # --- Settings -------------------------------------------------------------------------------------
 
 
 def flag(
-    default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "", tuned: Any = None
+    default: object,
+    text: str,
+    low: float = 0,
+    high: float = 1e15,
+    group: str = "",
+    tuned: object = None,
 ) -> Any:
     """A setting with its help text and its range. `group` starts a new section of --help."""
-    about = {"text": text, "low": low, "high": high, "group": group}
-    if tuned is not None:  # its default under --tuned: Args picks one of the two
-        about |= {"text": f"{text}; tuned: {tuned}", "defaults": (default, tuned)}
-        default = None
-    return field(default_factory=lambda: copy.copy(default), metadata=about)
+    about = {"default": default, "tuned": tuned, "text": text, "group": group}
+    return field(default=None, metadata=about | {"range": (low, high)})  # None means "not given"
 
 
 @dataclass
@@ -90,22 +92,29 @@ class Args:
     env_kwargs: dict[str, Any] = flag({}, "a JSON object for gym.make")
     seed: int = flag(1, "every random stream derives from it")
     total_time_steps: int = flag(1_000_000, "env steps, warm-up included", low=1)
+    tuned: bool = flag(False, "take the defaults marked tuned, which learn sooner")
 
     alpha: float = flag(0.2, "the temperature: entropy's weight", low=1e-9, group="SAC", tuned=0.01)
     autotune: bool = flag(True, "tune it toward --target_entropy")
+    target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
+    num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
     policy_delay: int = flag(1, "updates of the critics for each one of the actor", low=1, tuned=2)
+    delay_value: bool = flag(False, "--policy_delay holds for V's loss too", tuned=True)
     mean_reg: float = flag(0.0, "a penalty on the squared mean, before tanh")
     std_reg: float = flag(0.0, "a penalty on the squared standard deviation")
     pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh")
 
-    num_envs: int = flag(1, "envs that run side by side", low=1, group="experience")
+    num_envs: int = flag(1, "envs that run side by side", low=1, high=1e5, group="experience")
     buffer_size: int = flag(1_000_000, "the latest steps that are kept", low=1)
     learning_starts: int = flag(5000, "warm-up steps, with random actions", tuned=2000)
     norm_obs: bool = flag(False, "standardise observations by the moments of the warm-up")
+    update_norm_obs: bool = flag(False, "standardise observations by moving moments", tuned=True)
+    norm_reward: bool = flag(False, "divide rewards by the discounted return's std", tuned=True)
 
     gamma: float = flag(0.99, "the discount", high=1, group="update")
+    n_step: int = flag(1, "rewards in a target, before the value", low=1, high=100, tuned=2)
     tau: float = flag(0.005, "how far an update moves a target to its network", high=1, tuned=0.02)
-    batch_size: int = flag(256, "samples in one update", low=1, tuned=128)
+    batch_size: int = flag(256, "samples in one update", low=1, high=1e6, tuned=128)
     updates_per_step: float = flag(1.0, "updates for each env step, of all envs together", low=1e-9)
     train_every: int = flag(1, "env steps between bursts of updates", low=1)
     learning_rate: float = flag(3e-4, "Adam's step size", tuned=2e-3)
@@ -116,9 +125,11 @@ class Args:
     critic_grad_norm: float | None = flag(None, "the same for the critics", low=1e-9)
 
     hidden_sizes: tuple[int, ...] = flag(
-        (256, 256), "the actor's layers", low=1, group="networks", tuned=(128, 128)
+        (256, 256), "the actor's layers", low=1, high=1e4, group="networks", tuned=(128, 128)
     )
-    critic_sizes: tuple[int, ...] = flag((256, 256), "the critics' layers", low=1, tuned=(128, 128))
+    critic_sizes: tuple[int, ...] = flag(
+        (256, 256), "the critics' layers", low=1, high=1e4, tuned=(128, 128)
+    )
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("relu", "after each hidden layer")
     layer_norm: bool = flag(False, "normalise the critics' hidden layers", tuned=True)
     init_from: str = flag("", "start from the weights of this run folder or policy file")
@@ -131,7 +142,7 @@ class Args:
     goals_from_demos: bool = flag(False, "train toward the last states of the demonstrations")
 
     demos: str = flag("", "a Minari dataset's id or folder", group="demonstrations")
-    demo_batch_size: int = flag(32, "samples of it that join each batch", low=1)
+    demo_batch_size: int = flag(32, "samples of it that join each batch", low=1, high=1e6)
     rl_weight: float = flag(0.001, "with --demos: the weight of the actor's usual loss")
     bc_weight: float = flag(1.0, "with --demos: the weight of its distance to their actions")
     q_filter: bool = flag(True, "count only actions that the critic prefers to the actor's")
@@ -140,6 +151,7 @@ class Args:
     eval_episodes: int = flag(10, "episodes in one evaluation", low=1)
     keep_policies: bool = flag(False, "keep the policy of every evaluation")
     reward_stop: float | None = flag(None, "stop when two evaluations in a row reach it", low=-1e15)
+    log_info: tuple[str, ...] = flag((), "keys of `info` to log as episodes end")
 
     exp_name: str = flag(Path(__file__).stem, "starts the folder's name", group="run folder")
     run_dir: str = flag("", "a folder in place of runs/<env>/<name>-<hash>/seed_<n>")
@@ -153,30 +165,20 @@ class Args:
     torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
 
-    tuned: bool = flag(False, "take the defaults marked tuned", group="learning sooner")
-    n_step: int = flag(1, "rewards in a target, before the value", low=1, high=100, tuned=2)
-    norm_reward: bool = flag(False, "divide rewards by the discounted return's std", tuned=True)
-    update_norm_obs: bool = flag(False, "standardise observations by moving moments", tuned=True)
-    target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
-    num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
-    delay_value: bool = flag(False, "--policy_delay holds for V's loss too", tuned=True)
+    typed: InitVar[list[str] | None] = None  # the names of the settings that were given
 
-    log_info: tuple[str, ...] = flag((), "keys of `info` to log as episodes end", group="your env")
-
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            if "defaults" in setting.metadata and getattr(self, setting.name) is None:
-                plain, tuned = setting.metadata["defaults"]
-                setattr(self, setting.name, tuned if self.tuned else plain)
+    def __post_init__(self, typed: list[str] | None) -> None:
+        self.typed = read_settings(self, typed)
 
 
-# --- The method. Actions are between -1 and 1, and are stretched only for the env. ----------------
-
-LOG_STD_RANGE = -20.0, 2.0
+# --- The method -----------------------------------------------------------------------------------
 
 
-def feedforward(
-    sizes: Sequence[int], activation: str, linear: Any = nn.Linear, layer_norm: bool = False
+def mlp(
+    sizes: Sequence[int],
+    activation: str,
+    linear: Callable[[int, int], nn.Module] = nn.Linear,
+    layer_norm: bool = False,
 ) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes[:-1]):
@@ -187,14 +189,32 @@ def feedforward(
     return nn.Sequential(*layers, linear(sizes[-2], sizes[-1]))
 
 
+class StackedLinear(nn.Module):
+    """One linear layer of each of several critics, computed in one product."""
+
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear starts
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
+        if len(x) < len(self.weight):  # only the first are asked
+            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+LOG_STD_RANGE = -20.0, 2.0
+
+
 class Sample(NamedTuple):
     """Actions drawn from the actor, one in each row."""
 
-    action: Tensor
-    log_prob: Tensor
+    action: Tensor  # tanh(pre_tanh)
+    pre_tanh: Tensor  # mean + std * noise
     mean: Tensor
-    std: Tensor
-    pre_tanh: Tensor
+    log_std: Tensor
+    noise: Tensor
 
 
 class Agent(nn.Module):
@@ -202,11 +222,10 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, env: "Env") -> None:
         super().__init__()
-        self.action_space = env.action_space
-        obs_size, action_size = env.obs_size, gym.spaces.flatdim(env.action_space)
-        critic = partial(feedforward, activation=args.activation, layer_norm=args.layer_norm)
+        obs_size, action_size = env.obs_size, env.action_size
+        critic = partial(mlp, activation=args.activation, layer_norm=args.layer_norm)
         twins = partial(StackedLinear, args.num_critics)
-        self.actor = feedforward([obs_size, *args.hidden_sizes, 2 * action_size], args.activation)
+        self.actor = mlp([obs_size, *args.hidden_sizes, 2 * action_size], args.activation)
         self.critics = critic([obs_size + action_size, *args.critic_sizes, 1], linear=twins)
         self.value = critic([obs_size, *args.critic_sizes, 1])
         self.target_value = copy.deepcopy(self.value).requires_grad_(False)
@@ -221,10 +240,8 @@ class Agent(nn.Module):
     def sample(self, obs: Tensor, noise: Tensor) -> Sample:
         """From standard normal noise [samples, actions]. Evaluation passes zeros."""
         mean, log_std = self.distribution(obs)
-        std = log_std.exp()
-        pre_tanh = mean + std * noise
-        log_prob = tanh_gaussian_log_prob(noise, log_std, pre_tanh)
-        return Sample(pre_tanh.tanh(), log_prob, mean, std, pre_tanh)
+        pre_tanh = mean + log_std.exp() * noise
+        return Sample(pre_tanh.tanh(), pre_tanh, mean, log_std, noise)
 
     def act(self, raw_obs: Tensor, noise: Tensor) -> Tensor:
         return self.sample(self.obs_moments(raw_obs), noise).action
@@ -262,11 +279,11 @@ def critic_loss(args: Args, agent: Agent, batch: Transitions) -> tuple[Tensor, T
     return mse_loss(q, target.expand_as(q)), q
 
 
-def soft_value(args: Args, agent: Agent, obs: Tensor, fresh: Sample) -> Tensor:
+def soft_value(args: Args, agent: Agent, obs: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
     """The smallest Q of a fresh action, plus alpha times its surprise."""
     with frozen(agent.critics) as critics:
-        q = q_values(critics, obs, fresh.action, args.num_critics)
-    return q.min(0).values - agent.log_alpha.detach().exp() * fresh.log_prob
+        q = q_values(critics, obs, action, args.num_critics)
+    return q.min(0).values - agent.log_alpha.detach().exp() * log_prob
 
 
 def value_loss(agent: Agent, obs: Tensor, soft: Tensor) -> Tensor:
@@ -295,7 +312,8 @@ def compute_loss(
 
     with torch.set_grad_enabled(with_actor):
         fresh = agent.sample(batch.obs, torch.randn_like(batch.action))
-        soft = soft_value(args, agent, batch.obs, fresh)
+        log_prob = tanh_gaussian_log_prob(fresh.noise, fresh.log_std, fresh.pre_tanh)
+        soft = soft_value(args, agent, batch.obs, fresh.action, log_prob)
     v_loss = value_loss(agent, batch.obs, soft)
     metrics["losses/vf_loss"] = v_loss
     if not with_actor:
@@ -303,10 +321,9 @@ def compute_loss(
 
     policy_loss = actor_loss(args, fresh, soft)
     if args.demos:
-        action = mode(args, agent, batch)
-        policy_loss, cloning = add_cloning(args, agent, batch, action, policy_loss)
+        policy_loss, cloning = add_cloning(args, agent, batch, policy_loss)
         metrics |= cloning
-    entropy, action_size = -fresh.log_prob.detach().mean(), batch.action.shape[-1]
+    entropy, action_size = -log_prob.detach().mean(), batch.action.shape[-1]
     alpha_loss = temperature_loss(args, agent, entropy, action_size) if args.autotune else 0
     metrics |= {"losses/actor_loss": policy_loss, "losses/entropy": entropy}
     metrics["losses/alpha"] = agent.log_alpha.detach().exp()
@@ -322,14 +339,14 @@ class ReplayBuffer:
     extra_columns = 0
 
     def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
-        self.widths = [2 * env.obs_size, gym.spaces.flatdim(env.action_space), 1, 1]
+        self.widths = [2 * env.obs_size, env.action_size, 1, 1]
         self.rows = allocate_rows(args, sum(self.widths) + self.extra_columns, device)
         self.added = 0
 
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
-    def add(self, *columns: Any) -> None:
+    def add(self, *columns: np.ndarray) -> None:
         """One step of every env, in the order of Transitions' fields."""
         rows, start = np.column_stack(columns).astype(np.float32), self.added % len(self.rows)
         self.rows[start : start + len(rows)] = torch.from_numpy(rows)
@@ -347,58 +364,69 @@ class ReplayBuffer:
         obs, next_obs = normalise(both_obs.view(len(rows), 2, -1)).unbind(1)
         return Transitions(obs, next_obs, action, reward[:, 0], terminated[:, 0])
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"added": self.added, "pieces": to_pieces(self.rows[: len(self)])}
+    def state_dict(self) -> State:
+        """In pieces of 64 MB, as arrays: torch would save the whole of a tensor's storage."""
+        pieces = self.rows[: len(self)].split(math.ceil(2**24 / self.rows.shape[1]))
+        return {"added": self.added, "pieces": [to_numpy(piece) for piece in pieces]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
-        from_pieces(self.rows, state["pieces"])
+    def load_state_dict(self, state: State) -> None:
+        self.added, start = state["added"], 0
+        while state["pieces"]:  # each piece is freed as it moves, so nothing is held twice
+            piece = state["pieces"].pop(0)
+            self.rows[start : start + len(piece)] = piece
+            start += len(piece)
+
+
+class Steps(NamedTuple):
+    """One step of every env, as arrays [envs, ...]."""
+
+    obs: np.ndarray
+    actions: np.ndarray
+    next_obs: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    ended: np.ndarray  # terminated, or cut by a time limit
 
 
 class Collector:
     """Steps the envs. That costs far less than an update, so they stay in this process."""
 
-    def __init__(self, args: Args, agent: Agent, buffer: ReplayBuffer) -> None:
-        self.args, self.agent, self.buffer = args, agent, buffer
-        self.envs = EnvList(args, range(args.num_envs))
-        self.policy: Policy | None = None
-        self.normalisers = Normalisers(args, agent)
-        self.shape = args.num_envs, gym.spaces.flatdim(agent.action_space)
+    def __init__(
+        self, args: Args, agent: Agent, buffer: ReplayBuffer, envs: list["TrainingEnv"]
+    ) -> None:
+        self.args, self.agent, self.buffer, self.envs = args, agent, buffer, envs
+        self.shape = len(envs), envs[0].action_size
 
     def explore(self, obs: np.ndarray) -> np.ndarray:
-        self.policy = up_to_date(self.policy, self.agent)
-        return self.policy(obs, torch.randn(self.shape).numpy())
+        return act_on_device(self.agent, obs, torch.randn(self.shape).numpy())
 
-    def step(self, warm_up: bool) -> list["Episode"]:
-        """Step every env into the buffer, and report the episodes that end."""
-        with rewindable(self):
-            obs = self.envs.observe()
-            actions = 2 * torch.rand(self.shape).numpy() - 1 if warm_up else self.explore(obs)
-            next_obs, rewards, terminated, ended, episodes = self.envs.step(actions)
-        self.buffer.add(obs, next_obs, actions, rewards, terminated)
-        for index, episode in zip(np.flatnonzero(ended).tolist(), episodes, strict=True):
+    def step(self, warm_up: bool) -> tuple[Steps, list["Episode"]]:
+        """Step every env, and report the episodes that end."""
+        obs = np.array([env.obs for env in self.envs])
+        actions = 2 * torch.rand(self.shape).numpy() - 1 if warm_up else self.explore(obs)
+        outcomes, episodes = [], []
+        for env, action in zip(self.envs, actions, strict=True):
+            next_obs, reward, terminated, ended, info = env.step(action)
+            outcomes.append((next_obs, reward, terminated, ended))
+            if ended:
+                episodes.append(env.next_episode())
+        return Steps(obs, actions, *map(np.array, zip(*outcomes, strict=True))), episodes
+
+    def store(self, steps: Steps, episodes: list["Episode"]) -> None:
+        self.buffer.add(steps.obs, steps.next_obs, steps.actions, steps.rewards, steps.terminated)
+        for index, episode in zip(np.flatnonzero(steps.ended).tolist(), episodes, strict=True):
             self.buffer.end_episode(index, episode.length, episode.score)
-        self.normalisers.see(obs, rewards, ended, warm_up)
-        return episodes
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"envs": self.envs.save()} | self.normalisers.state_dict()
+    def state_dict(self) -> State:
+        return {"envs": [env.state_dict() for env in self.envs]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.normalisers.load_state_dict(state)
-        for index in self.envs.restore(state["envs"]):  # an episode that was not replayed has ended
-            self.buffer.end_episode(index, state["envs"][index]["length"], -math.inf)
-
-    def close(self) -> None:
-        self.envs.close()
+    def load_state_dict(self, state: State) -> None:
+        for env, saved in zip(self.envs, state["envs"], strict=True):
+            if not env.load_state_dict(saved):  # an episode that cannot be replayed has ended
+                self.buffer.end_episode(env.index, saved["length"], -math.inf)
 
 
 # --- The update -----------------------------------------------------------------------------------
-
-
-def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
-    for old, new in zip(target.parameters(), network.parameters(), strict=True):
-        old.lerp_(new.detach(), tau)
 
 
 def updates_due(args: Args, steps: int) -> int:
@@ -411,17 +439,23 @@ class Learner:
     """Improves the agent on batches from the buffer."""
 
     def __init__(
-        self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None = None
+        self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
     ) -> None:
         self.args, self.agent, self.buffer, self.demos = args, agent, buffer, demos
-        critics = [*agent.critics.parameters(), *agent.value.parameters()]
+        self.value, self.target = (
+            list(agent.value.parameters()),
+            list(agent.target_value.parameters()),
+        )
+        critics = [*agent.critics.parameters(), *self.value]
         actor = parameters_but(agent, [*critics, agent.log_alpha])
-        self.descents = {
-            "critics": Descent(args, critics, args.critic_lr, args.critic_grad_norm),
-            "actor": Descent(args, actor, args.actor_lr, args.actor_grad_norm),
-            "alpha": Descent(args, [agent.log_alpha], None, None),
-        }
-        self.step = as_graph(args, buffer.rows.device, self.gradient_step)
+        adam = partial(torch.optim.Adam, fused=True)
+        self.optimizer = make_optimizer(args, adam, [critics, actor, [agent.log_alpha]])
+        self.rates = [
+            args.learning_rate if x is None else x for x in (args.critic_lr, args.actor_lr, None)
+        ]
+        self.move_target = get_ema_multi_avg_fn(1 - args.tau)
+        steps = [partial(self.gradient_step, with_actor) for with_actor in (False, True)]
+        self.steps = [as_graph(args, buffer.rows.device, step) for step in steps]
         self.latest: dict[str, Tensor] = {}
 
     def gradient_step(self, with_actor: bool, rows: Tensor) -> dict[str, Tensor]:
@@ -430,128 +464,143 @@ class Learner:
         if agent.return_moments:  # --norm_reward
             batch = batch._replace(reward=batch.reward / agent.return_moments.std.float())
         loss, metrics = compute_loss(args, agent, batch, with_actor)
+        self.optimizer.zero_grad()
+        if args.delay_value and not with_actor:  # Adam's momentum still moves V
+            for weights in self.value:
+                weights.grad = torch.zeros_like(weights)
         loss.backward()  # once, before anything steps
-        self.descents["critics"].step()
-        move_target(agent.target_value, agent.value, args.tau)
-        if with_actor:
-            self.descents["actor"].step()
-            self.descents["alpha"].step()
+        self.descend()
+        self.move_target(self.target, self.value, None)
         return {tag: x.detach() for tag, x in (metrics | {"losses/total": loss}).items()}
+
+    def descend(self) -> None:
+        """A step of Adam for each parameter that has a gradient."""
+        limits = self.args.critic_grad_norm, self.args.actor_grad_norm
+        for group, limit in zip(self.optimizer.param_groups, limits, strict=False):
+            if limit is not None:
+                nn.utils.clip_grad_norm_(group["params"], limit)
+        self.optimizer.step()
 
     def update(self, before: int, after: int) -> dict[str, float]:
         """Make the updates that fall due between two steps. Every 100 steps, report on them."""
         args = self.args
         factor = interpolate(args.lr_schedule, before / args.total_time_steps)
-        for descent in self.descents.values():
-            descent.scale_rate(factor)
-        counts = range(updates_due(args, before), updates_due(args, after))
-        actor_turns = [(count + 1) % args.policy_delay == 0 for count in counts]
-        for with_actor in actor_turns:
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"].fill_(rate * factor)
+        for count in range(updates_due(args, before), updates_due(args, after)):
             rows = self.buffer.sample(args.batch_size)
             if self.demos:
                 rows = torch.cat([rows, self.demos.sample(args.demo_batch_size)])
-            self.latest |= self.step(with_actor, rows)
-        vars(self.agent)["actor_rested"] = not any(actor_turns)  # spares a GPU the next copy
-        diverged = not math.isfinite(self.latest.get("losses/total", 0))
-        if diverged or (self.latest and after // 100 > before // 100):
-            for descent in self.descents.values():
-                descent.flush_denormals()
-            rate = self.descents["actor"].rate * factor
-            return summarise([self.latest]) | {"charts/learning_rate": rate}
-        return {}
+            with_actor = (count + 1) % args.policy_delay == 0
+            self.latest |= self.steps[with_actor](rows)
+        if not self.latest:
+            return {}
+        loss = self.latest["losses/total"]  # to read it from a GPU at every step would be slow
+        if after // 100 == before // 100 and not (loss.is_cpu and not math.isfinite(loss)):
+            return {}
+        flush_denormals(self.optimizer)
+        return summarise([self.latest]) | {"charts/learning_rate": self.rates[1] * factor}
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return self.latest
+    def state_dict(self) -> State:
+        return {"optimizer": self.optimizer.state_dict(), "latest": self.latest}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.latest = state
+    def load_state_dict(self, state: State) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.latest = state["latest"]
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args) -> State:
     """Train to the end of the budget, and return what result.json holds."""
-    with open_run(args) as run:
+    args = replace(args)  # checks any setting that was changed after Args(...)
+    with ExitStack() as cleanup:
+        run = Run(args, cleanup, set_up_torch(args))
         agent = Agent(args, run.env).to(run.device)
-        load_initial_weights(args, agent)
-        buffer, demos, collector = choose_experience(args, agent, run)
+        load_initial_weights(args, run, agent)
+        buffer = choose_buffer(args)(args, run.env, run.device)
+        demos = load_demos(args, run.env, buffer) if args.demos else None
+        collector = Collector(args, agent, buffer, open_envs(args, cleanup, demos))
+        normalisers = Normalisers(args, agent, buffer, demos)
         learner = Learner(args, agent, buffer, demos)
-        run.start(Policy, agent=agent, buffer=buffer, collector=collector, learner=learner)
+        parts = {"buffer": buffer, "collector": collector, "normalisers": normalisers}
+        run.start(agent=agent, learner=learner, **parts)
 
-        while run.has_room_for(args.num_envs):
+        while run.goes_on(args.num_envs):
             warm_up = run.steps < args.learning_starts
-            episodes = collector.step(warm_up)
-            metrics = learner.update(run.steps, run.steps + args.num_envs)
-            run.advance(args.num_envs, episodes, metrics, warm_up)
+            steps, episodes = collector.step(warm_up)
+            with run.changing():  # a stop waits for the end of this block
+                collector.store(steps, episodes)
+                normalisers.see(steps, warm_up)
+                metrics = learner.update(run.steps, run.steps + args.num_envs)
+                run.advance(args.num_envs, steps.obs, episodes, metrics, warm_up)
         return run.finish()
 
 
-# --- Options: the plain method passes through these unchanged. You may stop reading. --------------
+# --- Options --------------------------------------------------------------------------------------
 
 
-def choose_experience(
-    args: Args, agent: Agent, run: "Run"
-) -> tuple[ReplayBuffer, ReplayBuffer | None, Collector]:
-    """The buffer, the demonstrations and the collector that the flags ask for."""
-    if args.her == "none":
-        buffer = (NStepBuffer if args.n_step > 1 else ReplayBuffer)(args, run.env, run.device)
-        demos = load_demos(args, run.env, buffer) if args.demos else None
-        return buffer, demos, run.enter_context(closing(Collector(args, agent, buffer)))
-    with closing(Env(args)) as env:  # an open one, to try its goals
-        buffer = HindsightBuffer(args, env, run.device)
-        demos = load_demos(args, env, buffer) if args.demos else None
-    return buffer, demos, run.enter_context(closing(HindsightCollector(args, agent, buffer, demos)))
+def choose_buffer(args: Args) -> type[ReplayBuffer]:
+    if args.her != "none":
+        return HindsightBuffer
+    return NStepBuffer if args.n_step > 1 else ReplayBuffer
 
 
 def penalised(args: Args, fresh: Sample, loss: Tensor) -> Tensor:
     """--mean_reg, --std_reg and --pre_tanh_reg."""
-    weights = args.mean_reg, args.std_reg, args.pre_tanh_reg
-    for weight, size in zip(weights, [fresh.mean, fresh.std, fresh.pre_tanh], strict=True):
-        if weight:
-            loss = loss + weight * size.square().mean()
+    if args.mean_reg:
+        loss = loss + args.mean_reg * fresh.mean.square().mean()
+    if args.std_reg:
+        loss = loss + args.std_reg * fresh.log_std.exp().square().mean()
+    if args.pre_tanh_reg:
+        loss = loss + args.pre_tanh_reg * fresh.pre_tanh.square().mean()
     return loss
-
-
-# Learning sooner
 
 
 def choose_moments(args: Args, obs_size: int) -> tuple["Moments", "Moments | None"]:
     """Of the observations, and with --norm_reward of the discounted return."""
-    keep_moving = args.update_norm_obs or args.her != "none"
-    obs_moments = Moments(obs_size, **(GOAL_SCALING if keep_moving else {}))
+    obs_moments = Moments(obs_size)
+    if args.update_norm_obs or args.her != "none":  # moments that keep moving
+        obs_moments = Moments(obs_size, clip=5.0, floor=0.01)
     return obs_moments, Moments(1) if args.norm_reward else None
 
 
 class Normalisers:
-    """--norm_obs, --update_norm_obs and --norm_reward: moves the agent's moments.
+    """--norm_obs, --update_norm_obs, --norm_reward and --her: moves the agent's moments."""
 
-    After the warm-up they move every 100 steps, which costs far less than at each.
-    """
-
-    def __init__(self, args: Args, agent: Agent) -> None:
+    def __init__(
+        self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
+    ) -> None:
         self.args, self.agent = args, agent
+        self.goals = buffer.goals if isinstance(buffer, HindsightBuffer) else None
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
         self.unmerged: list[np.ndarray] = []  # rows of an observation and a return
+        if self.goals and demos and not args.init_from:
+            shown = to_numpy(demos.rows[:, : len(agent.obs_moments.mean)])
+            agent.obs_moments.merge(self.goals.with_achieved(shown))
 
-    def see(self, obs: np.ndarray, rewards: Any, ended: Any, warm_up: bool) -> None:
+    def see(self, steps: Steps, warm_up: bool) -> None:
         args, agent = self.args, self.agent
         moves_obs = args.update_norm_obs or (warm_up and args.norm_obs and not args.init_from)
+        if self.goals:
+            agent.obs_moments.merge(self.goals.with_achieved(steps.obs))
+            moves_obs = False
         if not (moves_obs or args.norm_reward):
             return
-        returns = args.gamma * self.returns + rewards
-        self.returns = np.where(ended, 0, returns)
-        self.unmerged = [*self.unmerged, *np.column_stack([obs, returns])]
-        if warm_up or len(self.unmerged) >= 100:
+        returns = args.gamma * self.returns + steps.rewards
+        self.returns = np.where(steps.ended, 0, returns)
+        self.unmerged.extend(np.column_stack([steps.obs, returns]))
+        if warm_up or len(self.unmerged) >= 100:  # which costs far less than at every step
             seen, self.unmerged = np.array(self.unmerged), []
             if moves_obs:
                 agent.obs_moments.merge(seen[:, :-1])
             if agent.return_moments:
                 agent.return_moments.merge(seen[:, -1])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"returns": self.returns, "unmerged": self.unmerged}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.returns = np.asarray(state.get("returns", self.returns))
-        self.unmerged = [row.numpy() for row in state.get("unmerged", [])]
+    def load_state_dict(self, state: State) -> None:
+        self.returns = state["returns"].numpy()
+        self.unmerged = [row.numpy() for row in state["unmerged"]]
 
 
 class NStepBuffer(ReplayBuffer):
@@ -569,7 +618,7 @@ class NStepBuffer(ReplayBuffer):
         self.latest = np.zeros((steps, args.num_envs, self.rows.shape[1]), np.float32)
         self.lengths = np.zeros(args.num_envs, int)
 
-    def add(self, *columns: Any) -> None:
+    def add(self, *columns: np.ndarray) -> None:
         latest, next_obs = self.latest, slice(self.obs_size, 2 * self.obs_size)
         for step in np.column_stack(columns).reshape(-1, *latest.shape[1:]):
             latest[1:], latest[0] = latest[:-1], step
@@ -588,31 +637,31 @@ class NStepBuffer(ReplayBuffer):
     def end_episode(self, index: int, length: int, score: float) -> None:
         self.lengths[index] = 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return super().state_dict() | {"latest": self.latest, "lengths": self.lengths}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.latest, self.lengths = state["latest"].numpy(), state["lengths"].numpy()
 
 
 # Hindsight
 
-GOAL_SCALING = {"clip": 5.0, "floor": 0.01}  # of any normaliser that keeps moving
+# --- Hindsight and demonstrations -----------------------------------------------------------------
 
 
 class Goals:
     """Where an env's goals are in a flat observation, and what it makes of other goals."""
 
     def __init__(self, env: "Env") -> None:
-        spaces = getattr(env.obs_space, "spaces", None)
-        keys = "achieved_goal", "desired_goal"
+        spaces = env.obs_space.spaces if isinstance(env.obs_space, gym.spaces.Dict) else {}
+        achieved, desired = spaces.get("achieved_goal"), spaces.get("desired_goal")
+        are_arrays = isinstance(achieved, Box | MultiBinary) and isinstance(
+            desired, Box | MultiBinary
+        )
         if not (
-            isinstance(spaces, dict)
-            and all(
-                isinstance(spaces.get(k), gym.spaces.Box | gym.spaces.MultiBinary) for k in keys
-            )
-            and spaces["achieved_goal"].shape == spaces["desired_goal"].shape
+            are_arrays
+            and achieved.shape == desired.shape
             and env.env.has_wrapper_attr("compute_reward")
         ):
             raise RunError(
@@ -624,45 +673,42 @@ class Goals:
         self.achieved, self.desired = places["achieved_goal"], places["desired_goal"]
         self.space = spaces["desired_goal"]
 
-        trial, rewards = self.try_goals(env)
+        obs, rewards = self.try_steps(env)
+        trial = self.split(self.with_achieved(obs))
         self.reward, self.terminated = batched(env, "compute_reward", *trial), None
         if env.env.has_wrapper_attr("compute_terminated"):
             self.terminated = batched(env, "compute_terminated", *trial)
-        if not np.allclose(self.reward(*trial)[: len(rewards)], rewards, atol=1e-4):
+        if not np.allclose(self.reward(*self.split(obs)), rewards, atol=1e-4):
             raise RunError(
                 "--her needs compute_reward to give the rewards that the env's steps do, from the "
                 "two goals alone: a term that depends on the action or on `info` would be lost"
             )
 
-    def try_goals(self, env: "Env") -> tuple[tuple[np.ndarray, np.ndarray], list[float]]:
-        """The goals after some first steps, then the same as if reached; and the steps' rewards."""
+    def try_steps(self, env: "Env") -> tuple[np.ndarray, list[float]]:
+        """The observations and rewards of some first steps."""
+        owner = next(layer for layer in env.layers if "compute_reward" in dir(layer))
+        own_step, own_outcomes = owner.step, []
+
+        def watched_step(action: np.ndarray) -> object:
+            outcome = own_step(action)
+            own_outcomes.append(copy.deepcopy(outcome[0]))
+            return outcome
+
         seen, rewards, rng = [], [], np.random.default_rng(0)
+        owner.step = watched_step
         for seed in range(8):
             env.reset(seed)
-            _, reward, *_ = env.step(rng.uniform(-1, 1, env.action_space.shape))
+            obs, reward, *_ = env.step(rng.uniform(-1, 1, env.action_size))
+            seen.append(obs)
             rewards.append(reward)
-            seen.append(env.obs)
-        obs = np.array(seen + seen)
-        obs[len(seen) :, self.desired] = obs[len(seen) :, self.achieved]
-        return self.split(obs), rewards
-
-    def ended_otherwise(self, next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-        """Where a real termination was not the real goal's doing, such as a fall."""
-        otherwise = terminated > 0
-        if otherwise.any() and self.terminated:
-            otherwise[otherwise.copy()] = self.terminated(*self.split(next_obs[otherwise])) == 0
-        return otherwise
-
-    def doubt(self, next_obs: np.ndarray, reward: float, terminated: float) -> str:
-        """What one real step shows that relabelling would get wrong."""
-        if terminated and not self.terminated:
-            return (
-                "This env terminates, and has no compute_terminated. If success ends an episode, "
-                "add one: without it, --her leaves relabelled successes not terminal."
-            )
-        if not np.isclose(self.reward(*self.split(next_obs[None]))[0], reward, 1e-4, 1e-4):
-            return "A step's reward is not compute_reward's, so --her relabels with other rewards."
-        return ""
+            own = own_outcomes[-1]
+            if isinstance(own, dict) and "achieved_goal" in own:
+                if not np.allclose(np.ravel(own["achieved_goal"]), obs[self.achieved], atol=1e-5):
+                    raise RunError(
+                        "--her: a wrapper changes the goals, and compute_reward is inside it"
+                    )
+        del owner.step
+        return np.array(seen), rewards
 
     def split(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The achieved and desired goals of flat observations, as the env has them."""
@@ -670,8 +716,24 @@ class Goals:
         achieved, desired = goals.reshape(2, len(obs), *self.space.shape)
         return achieved, desired
 
+    def with_achieved(self, obs: np.ndarray) -> np.ndarray:
+        """Each row twice: as if its achieved goal had been desired, and as it is."""
+        both = np.concatenate([obs, obs])
+        both[: len(obs), self.desired] = obs[:, self.achieved]
+        return both
 
-def batched(env: "Env", name: str, achieved: np.ndarray, desired: np.ndarray) -> Callable[..., Any]:
+    def ended_otherwise(self, next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        """Where a real termination was not the real goal's doing, such as a fall."""
+        otherwise = terminated > 0
+        if otherwise.any() and self.terminated:
+            otherwise[terminated > 0] = self.terminated(*self.split(next_obs[otherwise])) == 0
+        return otherwise
+
+
+GoalFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def batched(env: "Env", name: str, achieved: np.ndarray, desired: np.ndarray) -> GoalFunction:
     """An env's function of two goals, for many at once. Not every env's takes a batch: the mazes'
     compute_terminated gives one wrong answer for it. So it is tried on these goals first."""
     function = env.env.get_wrapper_attr(name)
@@ -702,14 +764,14 @@ class HindsightBuffer(ReplayBuffer):
     """
 
     extra_columns = 1
-    last_goals: np.ndarray  # of demonstrations
 
     def __init__(self, args: Args, env: "Env", device: torch.device) -> None:
         super().__init__(args, env, device)
         self.args, self.goals, self.obs_size = args, Goals(env), env.obs_size
-        self.doubts = {""}  # that have been told
+        self.last_goals = np.empty(0)  # where each demonstration ended, if it holds those
+        self.say_once = cache(say)
 
-    def add(self, *columns: Any) -> None:
+    def add(self, *columns: np.ndarray) -> None:
         super().add(*columns, np.full(len(columns[0]), np.inf))
 
     def end_episode(self, index: int, length: int, score: float) -> None:
@@ -718,12 +780,18 @@ class HindsightBuffer(ReplayBuffer):
         indices = (self.added - envs * (steps_left + 1) + index) % len(self.rows)
         self.rows[indices, -1] = -1 if enough is not None and score > enough else steps_left.float()
         if length:
-            last = to_numpy(self.rows[indices[0]])
-            *_, reward, terminated, _ = last
-            doubt = self.goals.doubt(last[self.obs_size :], reward, terminated)
-            if doubt not in self.doubts:
-                self.doubts.add(doubt)
-                say(doubt)
+            self.check_last_step(to_numpy(self.rows[indices[0]]))
+
+    def check_last_step(self, row: np.ndarray) -> None:
+        *_, reward, terminated, _ = row
+        if terminated and not self.goals.terminated:
+            self.say_once(
+                "This env terminates, and has no compute_terminated. If success ends an episode, "
+                "add one: without it, --her leaves relabelled successes not terminal."
+            )
+        computed = self.goals.reward(*self.goals.split(row[None, self.obs_size :]))
+        if not np.allclose(computed, reward, 1e-4, 1e-4):
+            self.say_once("A step's reward is not compute_reward's, so --her relabels with others.")
 
     def sample(self, count: int) -> Tensor:
         indices = torch.randint(len(self), (count,), device=self.rows.device)
@@ -753,32 +821,6 @@ class HindsightBuffer(ReplayBuffer):
             terminated[:, 0] = torch.from_numpy(np.maximum(goals.terminated(*pairs), otherwise))
         return torch.where((whether[:, None] < args.her_ratio) & (steps_left >= 0), new, rows)
 
-    def teach(self, moments: "Moments", rows: Tensor) -> None:
-        """Move the normaliser. It must cover achieved goals too, since they become desired ones."""
-        obs = rows[:, : self.obs_size].repeat(2, 1)
-        obs[: len(rows), self.goals.desired] = rows[:, self.goals.achieved]
-        moments.merge(obs)
-
-
-class HindsightCollector(Collector):
-    """Keeps the normaliser moving, and takes --goals_from_demos."""
-
-    buffer: HindsightBuffer
-
-    def __init__(self, args: Args, agent: Agent, buffer: Any, demos: Any) -> None:
-        super().__init__(args, agent, buffer)
-        if demos:
-            buffer.teach(agent.obs_moments, demos.rows)
-        for env in self.envs if args.goals_from_demos else []:
-            env.env = DemonstratedGoals(env.env, demos.last_goals)
-            env.restart()
-
-    def step(self, warm_up: bool) -> list["Episode"]:
-        buffer, start = self.buffer, self.buffer.added % len(self.buffer.rows)
-        episodes = super().step(warm_up)
-        buffer.teach(self.agent.obs_moments, buffer.rows[start : start + len(self.envs)])
-        return episodes
-
 
 class DemonstratedGoals(gym.Wrapper):
     """--goals_from_demos: each episode's goal is where one of the demonstrations ended."""
@@ -787,79 +829,106 @@ class DemonstratedGoals(gym.Wrapper):
         super().__init__(env)
         self.choices = choices
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: State | None = None
+    ) -> tuple[State, State]:
         obs, info = self.env.reset(seed=seed, options=options)
         self.goal = np.random.default_rng([seed or 0, 1]).choice(self.choices)
         return obs | {"desired_goal": self.goal}, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Any]:
+    def step(self, action: np.ndarray) -> tuple[State, float, bool, bool, State]:
         obs, _, terminated, truncated, info = self.env.step(action)
-        question, cannot_go_on = (obs["achieved_goal"], self.goal, info), terminated or truncated
-        reward = self.get_wrapper_attr("compute_reward")(*question)
+        achieved, cannot_go_on = obs["achieved_goal"], terminated or truncated
+        reward = self.get_wrapper_attr("compute_reward")(achieved, self.goal, info)
         if self.has_wrapper_attr("compute_terminated"):
             ends = self.get_wrapper_attr("compute_terminated")
-            otherwise = terminated and not ends(obs["achieved_goal"], obs["desired_goal"], info)
-            terminated = otherwise or ends(*question)
+            otherwise = terminated and not ends(achieved, obs["desired_goal"], info)
+            terminated = otherwise or ends(achieved, self.goal, info)
         return obs | {"desired_goal": self.goal}, reward, terminated, cannot_go_on, info
 
 
-# Demonstrations
+MINARI = '"minari[hdf5]" pillow'  # what pip needs to read a dataset
 
 
-def read_demos(args: Args, env: "Env") -> list[tuple[np.ndarray, ...]]:
-    """--demos: each episode of a Minari dataset, in the order of Transitions' fields."""
-
-    def layout(space: Any) -> Any:
-        if isinstance(space, gym.spaces.Dict):
-            return {key: layout(part) for key, part in space.items()}
-        return gym.spaces.flatdim(space)
-
-    minari, space = import_extra("minari", "--demos"), env.action_space
+def find_demos(args: Args) -> Path:
     path = Path(args.demos).expanduser()
-    path = path if path.exists() else minari.storage.get_dataset_path(args.demos)
+    if not path.exists():
+        path = import_extra("minari", MINARI).storage.get_dataset_path(args.demos)
     path = path / "data" if (path / "data").is_dir() else path
     if not (path / "metadata.json").is_file():
         raise RunError(f"--demos {args.demos} is neither the id nor the folder of a Minari dataset")
-    try:
-        # Without its spaces, Minari would run whatever the dataset names as its env.
-        about = json.loads((path / "metadata.json").read_bytes())
+    return path
+
+
+def digest_demos(args: Args) -> str:
+    if not args.demos:
+        return ""
+    files = sorted(filter(Path.is_file, find_demos(args).rglob("*")))
+    return digest([digest(file.read_bytes()) for file in files])
+
+
+def check_demos(args: Args, env: "Env", dataset: Any, task: str) -> None:
+    def sizes(space: gym.Space) -> object:
+        if isinstance(space, gym.spaces.Dict):
+            return {key: sizes(part) for key, part in space.items()}
+        return gym.spaces.flatdim(space)
+
+    names = {spec.name for spec in gym.registry.values()}
+    theirs, ours = (re.sub(r".*[:/]|-v\d+$", "", each) for each in (task, args.env_id))
+    if (
+        theirs != ours
+        and {theirs, ours} <= names
+        and not find_env_files(replace(args, env_kwargs={}))
+    ):
+        raise RunError(f"--demos {args.demos} was recorded on {task}, not on {args.env_id}")
+    if sizes(dataset.observation_space) != sizes(env.obs_space):
+        raise RunError(
+            f"--demos {args.demos} has observations of size {sizes(dataset.observation_space)}, "
+            f"and {args.env_id} of {sizes(env.obs_space)}"
+        )
+    shown, space = dataset.action_space, env.action_space
+    if not isinstance(shown, Box) or Box(shown.low, shown.high) != Box(space.low, space.high):
+        raise RunError(f"--demos {args.demos} has the actions {shown}, and {args.env_id} {space}")
+
+
+def read_demos(args: Args, env: "Env") -> Iterator[tuple[np.ndarray, ...]]:
+    """--demos: each episode of a Minari dataset, in the order of Transitions' fields."""
+    minari, path, space = import_extra("minari", MINARI), find_demos(args), env.action_space
+    about = load(path / "metadata.json", "observation_space", "action_space")
+    try:  # without those two, Minari would run whatever the dataset names as its env
         dataset = (
             about["observation_space"] and about["action_space"] and minari.MinariDataset(path)
         )
         episodes = [episode for episode in dataset if len(episode)]
+        task = json.loads(about.get("env_spec") or "{}").get("id", "")
+    except ImportError as error:
+        raise RunError(f"--demos lacks a package ({error}): pip install {MINARI}") from error
     except Exception as error:
         raise RunError(f"--demos {args.demos} is cut off or damaged: {error!r}") from error
     if not episodes:
         raise RunError(f"--demos {args.demos} is empty")
-    if layout(dataset.observation_space) != layout(env.obs_space):
-        raise RunError(
-            f"--demos {args.demos} has observations of size {layout(dataset.observation_space)}, "
-            f"and {args.env_id} of {layout(env.obs_space)}"
-        )
-    theirs = dataset.action_space
-    if not is_continuous(theirs) or gym.spaces.Box(theirs.low, theirs.high) != gym.spaces.Box(
-        space.low, space.high
-    ):
-        raise RunError(f"--demos {args.demos} has the actions {theirs}, and {args.env_id} {space}")
-
-    columns: list[tuple[np.ndarray, ...]] = []
+    check_demos(args, env, dataset, task)
     for episode in episodes:
         steps = iterate(batch_space(dataset.observation_space), episode.observations)
         obs = np.array([gym.spaces.flatten(env.obs_space, step) for step in steps])
-        actions = 2 * (episode.actions - space.low) / (space.high - space.low).clip(1e-9) - 1
+        actions = 2 * (episode.actions - space.low) / (space.high - space.low) - 1
+        if np.abs(actions).max() > 1.1:
+            raise RunError(
+                f"--demos {args.demos}: episode {episode.id} has actions far outside {space}"
+            )
         actions = actions.reshape(len(actions), -1).clip(-1, 1)
-        columns.append((obs[:-1], obs[1:], actions, episode.rewards, episode.terminations))
-        if not all(len(x) == len(episode) and np.isfinite(x).all() for x in columns[-1]):
+        columns = obs[:-1], obs[1:], actions, episode.rewards, episode.terminations
+        if not all(len(x) == len(episode) and np.isfinite(x).all() for x in columns):
             raise RunError(
                 f"--demos {args.demos}: episode {episode.id} is cut off or not finite. It needs "
                 "one more observation than it has actions, rewards and terminations"
             )
-    return columns
+        yield columns
 
 
 def load_demos(args: Args, env: "Env", buffer: ReplayBuffer) -> ReplayBuffer:
     """A buffer of the same kind that holds just the demonstrations, and is never added to."""
-    episodes = read_demos(args, env)
+    episodes = list(read_demos(args, env))
     steps = sum(len(obs) for obs, *_ in episodes)
     sizes = replace(args, num_envs=1, buffer_size=steps, total_time_steps=steps)
     demos = type(buffer)(sizes, env, buffer.rows.device)
@@ -872,11 +941,12 @@ def load_demos(args: Args, env: "Env", buffer: ReplayBuffer) -> ReplayBuffer:
 
 
 def add_cloning(
-    args: Args, agent: Agent, batch: Transitions, action: Tensor, actor_loss: Tensor
+    args: Args, agent: Agent, batch: Transitions, actor_loss: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """--demos (arXiv 1709.10089): pull the actor's action toward the demonstrated one, wherever
     the first critic prefers that. The demonstrations are the last rows of the batch."""
-    obs, shown, own = (x[-args.demo_batch_size :] for x in (batch.obs, batch.action, action))
+    obs, shown = batch.obs[-args.demo_batch_size :], batch.action[-args.demo_batch_size :]
+    own = agent.sample(obs, torch.zeros_like(shown)).action
     passes = torch.ones(len(obs), device=obs.device)
     if args.q_filter:
         with torch.no_grad():
@@ -887,83 +957,24 @@ def add_cloning(
     return args.rl_weight * actor_loss + args.bc_weight * cloning_loss, metrics
 
 
-def mode(args: Args, agent: Agent, batch: Transitions) -> Tensor:
-    """The actor's action without noise, at the demonstrations' observations."""
-    obs, shown = batch.obs[-args.demo_batch_size :], batch.action[-args.demo_batch_size :]
-    return agent.sample(obs, torch.zeros_like(shown)).action
+# --- The harness: nothing about the method. You may stop reading. ---------------------------------
 
-
-# --- Plumbing: nothing about the method. You may stop reading. ------------------------------------
-#
-# The parts above use these names:
-#   Env                   a Gymnasium env with flat observations: obs_size, action_space
-#   Moments               a running mean and standard deviation. Calling it normalises
-#   ACTIVATIONS           the layer for each --activation
-#   Policy                plays Agent.act on the CPU, in NumPy for as long as that gives the same
-#   up_to_date            the Policy of the agent as it is now
-#   EnvList, Episode      the envs, stepped together, and the record of an episode that ended
-#   StackedLinear         one layer of all the critics, in one product
-#   frozen                lets gradients through a network, and gives its weights none
-#   Descent               Adam on some parameters. parameters_but gives all the others
-#   allocate_rows         the buffer's memory, which to_pieces and from_pieces save and load
-#   rewindable            marks where a stop or a failure can save the run as it just was
-#   as_graph              replays a step as a CUDA graph, with --cuda_graphs
-#   summarise             reduces the metrics of many steps to numbers
-#   load_initial_weights  --init_from
-#   interpolate           a schedule's value at some share of the run
-#   open_run              checks the settings and the env, and gives the Run: its folder, curves,
-#                         evaluations and checkpoints. These hold all that run.start is given
-
-FORMAT = 1  # of config.json and of every .pt file
+FORMAT = 2  # of config.json and checkpoint.pt
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
-NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
-}
 
 
 class RunError(Exception):
     """A mistake or a failure that one line explains."""
 
 
-def is_from_user(error: BaseException | None) -> bool:
-    """Whether it passed through code that is neither this script's nor its libraries'."""
-    known = {__name__, "gymnasium", "mujoco", "numpy", "torch", *sys.stdlib_module_names}
-    frames = traceback.walk_tb(error.__traceback__ if error else None)
-    modules = {frame.f_globals.get("__name__", "") for frame, _ in frames} - known
-    return any(module.partition(".")[0] not in known | {"tensorboard"} for module in modules)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    on_the_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_the_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def say(message: str) -> None:
-    tqdm.write(message)
-    sys.stdout.flush()
-
-
-# Settings that cannot work
+    with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
+        print(message, flush=True)
 
 
 def check_settings(args: Args, env: "Env") -> None:
-    space = env.action_space
-    if not is_continuous(space) or not has_finite_range(space.low, space.high):
-        raise RunError(
-            f"--env_id {args.env_id} has the action space {space}, and {ALGORITHM.upper()} needs a "
-            "Box of floats with finite bounds: ppo_continuous.py takes other actions"
-        )
-    critics = (args.num_critics + 1) * count_weights(env, args.critic_sizes)
-    weights = count_weights(env, args.hidden_sizes) + critics
-    check_memory(16 * weights, "--hidden_sizes or --critic_sizes")
-    check_memory(100_000 * args.num_envs, "--num_envs")
-    width = 4 * env.obs_size + sum(args.hidden_sizes) + 4 * sum(args.critic_sizes)
-    check_memory(4 * width * args.batch_size, "--batch_size")
-    check_memory(4 * width * args.demo_batch_size, "--demo_batch_size")
+    check_box(args, env.action_space)
+    check_finite_bounds(env.action_space, ALGORITHM.upper())
     last_step = args.total_time_steps // args.num_envs * args.num_envs
     if updates_due(args, last_step) < args.policy_delay:
         raise RunError(
@@ -984,22 +995,20 @@ def check_lr_schedule(schedule: Sequence[float]) -> None:
         raise RunError("--lr_schedule holds factors on the learning rate, such as 1 0.1, not rates")
 
 
-def count_weights(env: "Env", sizes: Sequence[int]) -> int:
-    return sum(inputs * outputs for inputs, outputs in pairwise([env.obs_size, *sizes]))
-
-
-def check_memory(needed: int, flags: str) -> None:
-    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
-        return
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    if needed > memory:
+def check_box(args: Args, space: gym.Space) -> None:
+    problem = f"--env_id {args.env_id} has the actions {space}"
+    if not isinstance(space, Box) or space.dtype.kind != "f":
         raise RunError(
-            f"these settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
-            f"{memory / 1e9:,.1f} GB: lower {flags}"
+            f"{problem}, which are no Box of floats. ppo_continuous.py also takes discrete "
+            "actions: declare whole numbers as Discrete or MultiDiscrete"
         )
+    if np.any(space.low == space.high):
+        raise RunError(f"{problem}, and one has no range: in MuJoCo, give each motor a ctrlrange")
+
+
+def check_finite_bounds(space: Box, needed_by: str) -> None:
+    if np.abs([space.low, space.high]).max() > 1e38:  # the largest float32 also stands for none
+        raise RunError(f"{needed_by} needs finite bounds, and the actions are {space}")
 
 
 # Tensors and updates
@@ -1008,16 +1017,12 @@ def check_memory(needed: int, flags: str) -> None:
 class Moments(nn.Module):
     """A running mean and standard deviation. Calling it standardises and clips."""
 
-    count: Tensor
-    mean: Tensor
-    var: Tensor
-
     def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
         super().__init__()
-        self.clip, self.floor, self.merges = clip, floor, 0
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("var", torch.ones(size, dtype=torch.float64))
+        self.clip, self.floor = clip, floor
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
 
     @property
     def std(self) -> Tensor:
@@ -1035,7 +1040,6 @@ class Moments(nn.Module):
 
     def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
         self.count += count
-        self.merges += 1
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift
         self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
@@ -1050,169 +1054,48 @@ def interpolate(schedule: Sequence[float], progress: float) -> float:
     return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
 
 
-def stretch(unit: Any, low: Any, high: Any) -> Any:
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+def stretch(unit: Array, low: Array, high: Array) -> Array:
     """From between -1 and 1 to between the bounds."""
     return low + (unit + 1) / 2 * (high - low)
 
 
-def has_finite_range(low: np.ndarray, high: np.ndarray) -> bool:
-    """Bounds of 3e38 stand for none, and overflow in `stretch`."""
-    with np.errstate(all="ignore"):
-        return bool(np.isfinite((high - low).astype(np.float32)).all())
-
-
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary: list[Tensor] = []
+    summary = {}
     for tag in history[0]:
         values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary.append(reduce().to(summary[0].device) if summary else reduce())
-    return dict(zip(history[0], torch.stack(summary).tolist(), strict=True))  # one wait for a GPU
+        summary[tag] = reduce().item()
+    return summary
 
 
 def parameters_but(module: nn.Module, others: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     taken = set(others)
-    return [parameter for parameter in module.parameters() if parameter not in taken]
+    return [each for each in module.parameters() if each.requires_grad and each not in taken]
 
 
-def flatten_parameters(parameters: Iterable[nn.Parameter]) -> Tensor:
-    """Make the parameters, and their gradients, views of one vector that is stepped in one call."""
-    parameters = [parameter for parameter in parameters if parameter.requires_grad]
-    flat: Any = torch.cat([parameter.detach().flatten() for parameter in parameters])
-    flat.grad = torch.zeros_like(flat)
-    sizes = [parameter.numel() for parameter in parameters]
-    pieces = zip(parameters, flat.split(sizes), flat.grad.split(sizes), strict=True)
-    flat.views = [(each, data.view_as(each), grad.view_as(each)) for each, data, grad in pieces]
-    for parameter, data, grad in flat.views:
-        parameter.data, parameter.grad = data, grad
-    return flat
-
-
-def gather(vectors: Iterable[Tensor]) -> None:
-    """Bring back into flat vectors what an edit has cut from them, as Module.zero_grad does."""
-    for parameter, data, grad in (view for each in vectors for view in getattr(each, "views", [])):
-        if parameter.grad is not grad:
-            parameter.grad = grad.zero_() if parameter.grad is None else grad.copy_(parameter.grad)
-        if parameter.data_ptr() != data.data_ptr():
-            parameter.data = data.copy_(parameter.data)
-
-
-def flat_optimizer(
-    args: Args, vectors: Sequence[Any], kind: Any = None, **options: Any
+def make_optimizer(
+    args: Args, kind: Callable[..., torch.optim.Optimizer], groups: list[list[nn.Parameter]]
 ) -> torch.optim.Optimizer:
-    """Adam, or another kind, with a group for each flat vector."""
-
-    def zero_grad(set_to_none: bool = True) -> None:  # None would cut the views
-        gather(vectors)
-        for vector in vectors:
-            vector.grad.zero_()
-
-    kind = kind or partial(torch.optim.Adam, fused=True)
-    groups = [{"params": vector, "lr": rate_tensor(vector.device)} for vector in vectors]
-    optimizer = kind(groups, capturable=args.cuda_graphs and vectors[0].is_cuda, **options)
-    optimizer.register_step_pre_hook(lambda *_: gather(vectors))
-    optimizer.zero_grad = zero_grad
+    """Its rates are tensors to fill in place: a CUDA graph would keep a float's first value."""
+    device = groups[0][0].device
+    with_rates = [{"params": group, "lr": torch.zeros((), device=device)} for group in groups]
+    optimizer = kind(with_rates, capturable=args.cuda_graphs and device.type == "cuda")
+    settings = {"param_groups": optimizer.state_dict()["param_groups"]}  # for today's device
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state | settings)
     return optimizer
 
 
-def rate_tensor(device: torch.device) -> Tensor:
-    """A learning rate to fill in place: a CUDA graph would keep a float's first value."""
-    return torch.zeros((), device=device)
-
-
-def clip_gradient(vectors: Sequence[Any], longest: float) -> Tensor:
-    """Shorten the joint gradient to at most `longest`, and return the length that it had."""
-    gather(vectors)
-    norm = torch.stack([vector.grad @ vector.grad for vector in vectors]).sum().sqrt()
-    for vector in vectors:
-        vector.grad /= (norm / longest).clamp(min=1)
-    return norm
-
-
-class Descent:
-    """Adam on some parameters, with their own rate and gradient limit."""
-
-    def __init__(
-        self,
-        args: Args,
-        parameters: Iterable[nn.Parameter],
-        rate: float | None,
-        limit: float | None,
-    ) -> None:
-        self.rate, self.limit = args.learning_rate if rate is None else rate, limit
-        self.weights = flatten_parameters(parameters)
-        self.optimizer = flat_optimizer(args, [self.weights])
-
-    def scale_rate(self, factor: float) -> None:
-        self.optimizer.param_groups[0]["lr"].fill_(self.rate * factor)
-
-    def flush_denormals(self) -> None:
-        """A dead unit's moments decay into numbers that halve Adam's speed on Intel CPUs."""
-        for state in self.optimizer.state.values():
-            for moment in (each for each in state.values() if torch.is_tensor(each) and each.ndim):
-                moment.copy_(moment.hardshrink(1e-30))
-
-    def step(self) -> None:
-        if self.limit is not None:
-            clip_gradient([self.weights], self.limit)
-        self.optimizer.step()
-        self.weights.grad.zero_()  # type: ignore[union-attr]
-
-
-class StackedLinear(nn.Module):
-    """One linear layer of each of several critics, computed in one product."""
-
-    def __init__(self, count: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as nn.Linear starts
-        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
-        if len(x) < len(self.weight):  # only the first are asked
-            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
-        return torch.baddbmm(self.bias, x, self.weight)
-
-
-@contextmanager
-def frozen(module: nn.Module) -> Iterator[nn.Module]:
-    """Gradients pass through the module, and none is computed for its weights."""
-    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    for parameter in learning:
-        parameter.requires_grad = False
-    try:
-        yield module
-    finally:
-        for parameter in learning:
-            parameter.requires_grad = True
-
-
-def allocate_rows(args: Args, width: int, device: torch.device) -> Tensor:
-    steps = math.ceil(min(args.buffer_size, args.total_time_steps) / args.num_envs)
-    shape = steps * args.num_envs, width
-    if device.type == "cpu" or args.checkpoint_secs:  # a checkpoint passes through the host
-        check_memory(4 * math.prod(shape), "--buffer_size")
-    return torch.empty(shape, device=device)  # a page costs nothing until it is written
-
-
-def to_pieces(rows: Tensor) -> list[np.ndarray]:
-    """Pieces of 64 MB. Saving them takes no copy of a CPU buffer."""
-    return [to_numpy(piece) for piece in rows.split(math.ceil(2**24 / rows.shape[1]))]
-
-
-def from_pieces(rows: Tensor, pieces: list[Tensor]) -> None:
-    start = 0
-    while pieces:  # each piece is freed as it moves, so nothing is held twice
-        piece = pieces.pop(0)
-        rows[start : start + len(piece)] = piece
-        start += len(piece)
+Step = Callable[..., dict[str, Tensor]]
 
 
 class CudaGraph:
     """Calls a function three times, records its kernels on the fourth, and then replays them."""
 
-    def __init__(self, function: Callable[..., dict[str, Tensor]]) -> None:
+    def __init__(self, function: Step) -> None:
         self.function, self.calls = function, 0
         self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
@@ -1234,382 +1117,247 @@ class CudaGraph:
         return {tag: tensor.clone() for tag, tensor in self.outputs.items()}
 
 
-def as_graph(args: Args, device: torch.device, step: Callable[..., Any]) -> Callable[..., Any]:
-    """With --cuda_graphs, a graph of `step` for each value of the plain arguments that it starts
-    with. The others are tensors."""
-    graphs: dict[Any, CudaGraph] = {}
-
-    def replay(*inputs: Any) -> dict[str, Tensor]:
-        plain = tuple(each for each in inputs if not isinstance(each, Tensor))
-        if plain not in graphs:
-            graphs[plain] = CudaGraph(partial(step, *plain))
-        return graphs[plain](*inputs[len(plain) :])
-
-    return replay if args.cuda_graphs and device.type == "cuda" else step
+def as_graph(args: Args, device: torch.device, step: Step) -> Step:
+    return CudaGraph(step) if args.cuda_graphs and device.type == "cuda" else step
 
 
-# Playing: Agent.act, and its twin in NumPy
+def flush_denormals(optimizer: torch.optim.Optimizer) -> None:
+    """A dead unit's moments decay into numbers that halve Adam's speed on Intel CPUs."""
+    for state in optimizer.state.values():
+        for moment in state.values():
+            if torch.is_tensor(moment) and moment.ndim:
+                moment.copy_(moment.hardshrink(1e-30))
 
 
-class Network:
-    """A normaliser and a module in NumPy, where a few rows cost far less than in torch."""
-
-    def __init__(self, moments: Moments, module: nn.Module) -> None:
-        self.read(moments)
-        self.layers = describe_layers(module)  # on the CPU, these share the module's memory
-        self.module: nn.Module | None = None
-        with suppress(Exception), torch.no_grad():
-            obs = self.mean + self.std * np.cos(np.arange(len(self.mean), dtype=np.float32))[None]
-            outputs, rows = self(obs), torch.as_tensor(obs, device=moments.mean.device)
-            if self.agrees(obs, outputs, to_numpy(module(moments(rows)))):
-                return
-        self.module = module if moments.mean.is_cpu else copy.deepcopy(module).cpu()
-
-    def read(self, moments: Moments) -> None:
-        self.mean, self.std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
-        self.clip, self.merges = float(moments.clip), moments.merges
-
-    def normalise(self, obs: np.ndarray) -> np.ndarray:
-        x = (obs - self.mean) / self.std
-        return np.minimum(np.maximum(x, -self.clip), self.clip) if self.clip < math.inf else x
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:
-        # Rows go through one by one: a product of many rounds differently for each row count.
-        x = self.normalise(obs[:, None])
-        if self.module is not None:
-            with torch.no_grad():
-                return torch.cat([self.module(row) for row in torch.from_numpy(x)]).numpy()
-        for layer in self.layers:
-            if layer["kind"] == "linear":
-                x = x @ layer["weight"].T + layer["bias"]
-            else:
-                x = NUMPY_ACTIVATIONS[layer["kind"]](x)
-        return x[:, 0]
-
-    def agrees(self, obs: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> bool:
-        """To within rounding, which grows with the inputs."""
-        slack = 1e-3 + 1e-5 * np.abs(self.normalise(obs)).max()
-        return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, slack, equal_nan=True)
-
-    def describe(self) -> dict[str, Any] | None:
-        description = {"mean": self.mean, "std": self.std, "clip": self.clip, "layers": self.layers}
-        return description if self.module is None else None
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[nn.Module]:
+    """Gradients pass through the module, and none is computed for its weights."""
+    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in learning:
+        parameter.requires_grad = False
+    try:
+        yield module
+    finally:
+        for parameter in learning:
+            parameter.requires_grad = True
 
 
-def describe_layers(module: nn.Module) -> list[dict[str, Any]]:
-    """Only exact types are known: a subclass may compute anything."""
-    if type(module) is nn.Sequential:
-        return [layer for child in module for layer in describe_layers(child)]
-    if type(module) is nn.Linear and module.bias is not None:
-        return [
-            {"kind": "linear", "weight": to_numpy(module.weight), "bias": to_numpy(module.bias)}
-        ]
-    for name, activation in ACTIVATIONS.items():
-        if type(module) is activation and getattr(module, "alpha", 1) == 1:
-            return [{"kind": name}]
-    return [{"kind": "unknown"}]
+def allocate_rows(args: Args, width: int, device: torch.device) -> Tensor:
+    steps = math.ceil(min(args.buffer_size, args.total_time_steps) / args.num_envs)
+    needed, memory = 4 * steps * args.num_envs * width, count_memory()
+    if needed > memory and (device.type == "cpu" or args.checkpoint_secs):  # saved through the host
+        raise RunError(
+            f"the buffer needs {needed / 1e9:,.1f} GB of memory, and there are {memory / 1e9:,.1f} "
+            "GB: lower --buffer_size"
+        )
+    return torch.empty(steps * args.num_envs, width, device=device)  # pages cost nothing until used
 
 
-class CheckedPolicy:
-    """The agent as it is now, on the CPU: what training and evaluations play.
-
-    Agent.act defines it. A twin in NumPy plays in its place for as long as the two agree, and only
-    a twin can be described in a policy file. Policy, below, is the twin: it never needs an edit.
-    """
-
-    network: Network
-
-    def __init__(self, agent: Agent) -> None:
-        on_cpu = all(parameter.is_cpu for parameter in agent.parameters())
-        self.agent: Any = agent if on_cpu else copy.deepcopy(agent).cpu()
-        self.notes, self.calls = vars(agent), 0  # where all of an agent's policies keep the verdict
-        if "has_twin" not in self.notes:
-            self.notes["has_twin"] = True
-            if not self.agrees_on_random_weights():
-                self.drop_twin()
-        self.has_twin = self.notes["has_twin"]
-        if self.has_twin:
-            self.build_twin(self.agent)
-
-    def __call__(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
-        if self.has_twin:
-            actions, self.calls = self.twin(obs, noise), self.calls + 1
-            if self.calls % 100 != 1 or self.agent is None or self.confirm(obs, noise, actions):
-                return actions
-        noises = [None] * len(obs) if noise is None else noise[:, None]
-        rows = zip(obs[:, None], noises, strict=True)
-        return np.concatenate([self.through_torch(self.agent, *row) for row in rows])
-
-    def through_torch(self, agent: Agent, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        training = [module for module in agent.modules() if module.training]
-        try:
-            for module in training:
-                vars(module)["training"] = False
-            with torch.no_grad():
-                return to_numpy(self.act(agent, torch.tensor(obs), noise))
-        finally:
-            for module in training:
-                vars(module)["training"] = True
-
-    def confirm(self, obs: np.ndarray, noise: np.ndarray | None, actions: np.ndarray) -> bool:
-        """Whether the twin's actions were the agent's. If not, it plays no more."""
-        if not self.network.agrees(obs, actions, self.through_torch(self.agent, obs, noise)):
-            self.drop_twin()
-        return self.has_twin
-
-    def agrees_on_random_weights(self) -> bool:
-        """A new agent's outputs are near zero, where most edits make no difference."""
-        with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            agent = copy.deepcopy(self.agent)
-            for bias in [0.3, 3.0, 10.0] * 2:
-                for each in agent.parameters():
-                    each.normal_(0, each.shape[-1] ** -0.5 if each.ndim > 1 else bias)
-                for moments in (each for each in agent.modules() if isinstance(each, Moments)):
-                    moments.mean.normal_()
-                    moments.var.uniform_(0.5, 2)
-                self.build_twin(agent)
-                obs = torch.randn(16, len(self.network.mean)) * torch.logspace(-1, 1, 16)[:, None]
-                rows, noise = obs.numpy(), self.draw_noise(16)
-                pair = self.twin(rows, noise), self.through_torch(agent, rows, noise)
-                description = self.describe_twin()
-                has_gaps = None in [*description["networks"], *description.values()]
-                if has_gaps or not self.network.agrees(rows, *pair):
-                    return False
-            return True
-        return False
-
-    def drop_twin(self) -> None:
-        if self.notes["has_twin"]:
-            say(
-                "Agent.act is not what its NumPy twin computes, so it plays through torch, which "
-                "is slower. Its policy files hold the weights: use rl-play --use_script."
-            )
-        self.has_twin = self.notes["has_twin"] = False
-
-    def describe(self) -> dict[str, Any]:
-        """This policy's part of the policy file."""
-        return self.describe_twin() if self.has_twin else {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What a worker gets: the twin, or else the agent."""
-        agent = None if self.has_twin else copy.deepcopy(self.agent)
-        return vars(self) | {"agent": agent, "notes": {}}
-
-    def act(self, agent: Any, obs: Tensor, noise: np.ndarray | None) -> Tensor:
-        zeros = torch.zeros(len(obs), self.noise_size)
-        return agent.act(obs, zeros if noise is None else torch.tensor(noise))
-
-    def draw_noise(self, *shape: int) -> np.ndarray:
-        return torch.randn(*shape, self.noise_size).numpy()
-
-    noise_size: int
-    build_twin: Callable[..., None]
-    twin: Callable[..., np.ndarray]
-    describe_twin: Callable[..., dict[str, Any]]
+def act_on_device(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Agent.act in eval mode, with one transfer each way."""
+    both = torch.from_numpy(np.hstack([obs, noise])).to(agent.obs_moments.mean.device)
+    agent.eval()
+    with torch.inference_mode():
+        actions = to_numpy(agent.act(*both.split([obs.shape[1], noise.shape[1]], 1)))
+    agent.train()
+    if not np.isfinite(actions).all():
+        raise RunError("the actions are NaN: try a lower learning rate")
+    return actions
 
 
-class Policy(CheckedPolicy):
-    def __init__(self, agent: Agent) -> None:
-        self.space, self.noise_size = agent.action_space, gym.spaces.flatdim(agent.action_space)
-        super().__init__(agent)
+# Policies, from observations and noise to actions. A plain actor is described as arrays, which a
+# policy file holds and NumPy plays several times as fast as torch. Rows go through one by one,
+# because a product of many rounds differently for each row count, and so for each --num_workers.
 
-    def build_twin(self, agent: Agent) -> None:
-        self.network = Network(agent.obs_moments, agent.actor)
-
-    def twin(self, obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
-        mean, log_std = self.network(obs).reshape(len(obs), 2, -1).swapaxes(0, 1)
-        std = np.exp(log_std.clip(*LOG_STD_RANGE))
-        return np.tanh(mean if noise is None else mean + std * noise)
-
-    def describe_twin(self) -> dict[str, Any]:
-        head = {"kind": "squash", "key": None, "low": self.space.low, "high": self.space.high}
-        head["log_std_range"] = LOG_STD_RANGE
-        return {"networks": [self.network.describe()], "heads": [head]}
+Policy = Callable[[np.ndarray, np.ndarray], np.ndarray]
+NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
 
 
-def up_to_date(policy: Policy | None, agent: Agent) -> Policy:
-    """On the CPU a policy shares the agent's weights. From a GPU they come in one transfer."""
-    if policy is None:
-        return Policy(agent)
-    ours, moments = policy.agent, agent.obs_moments
-    rested = vars(agent).get("actor_rested") and ours.obs_moments.merges == moments.merges
-    if ours is not agent and not rested:
-        names = ["actor", "obs_moments"] if policy.has_twin else [""]  # torch may read any part
-        modules = [[each.get_submodule(name) for name in names] for each in (ours, agent)]
-        targets, sources = ([x for m in each for x in m.state_dict().values()] for each in modules)
-        joined = torch.cat([source.flatten().double() for source in sources]).cpu()
-        for target, piece in zip(targets, joined.split([x.numel() for x in targets]), strict=True):
-            target.copy_(piece.view_as(target))
-        for target, source in zip(ours.modules(), agent.modules(), strict=True):
-            vars(target).update({k: v for k, v in vars(source).items() if type(v) in (int, float)})
-    if policy.has_twin and policy.network.merges != moments.merges:
-        policy.network.read(ours.obs_moments)
-    return policy
+def describe_network(moments: Moments, network: nn.Module) -> State:
+    layers = []
+    for layer in network.children():
+        weights = {name: to_numpy(each).copy() for name, each in layer.named_parameters()}
+        layers.append({"kind": type(layer).__name__.lower(), **weights})
+    mean, std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
+    return {"mean": mean, "std": std, "clip": float(moments.clip), "layers": layers}
+
+
+def run_network(network: State, obs: np.ndarray) -> np.ndarray:
+    x = ((obs[:, None] - network["mean"]) / network["std"]).clip(-network["clip"], network["clip"])
+    for layer in network["layers"]:
+        if layer["kind"] == "linear":
+            x = x @ layer["weight"].T + layer["bias"]
+        else:
+            x = NUMPY_ACTIVATIONS[layer["kind"]](x)
+    return x[:, 0]
+
+
+def describe_actor(agent: Agent, env: "Env") -> State:
+    head = {
+        "kind": "squash",
+        "key": None,
+        "low": env.action_space.low,
+        "high": env.action_space.high,
+    }
+    head["log_std_range"] = LOG_STD_RANGE
+    return {"networks": [describe_network(agent.obs_moments, agent.actor)], "heads": [head]}
+
+
+def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    outputs, size = run_network(description["networks"][0], obs), noise.shape[1]
+    log_std = outputs[:, size:].clip(*description["heads"][0]["log_std_range"])
+    return np.tanh(outputs[:, :size] + np.exp(log_std) * noise)
+
+
+@torch.no_grad()
+def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    rows = zip(torch.tensor(obs).split(1), torch.tensor(noise).split(1), strict=True)
+    return torch.cat([agent.act(*row) for row in rows]).numpy()
+
+
+def acts_as_described(
+    agent: Agent, description: State, env: "Env", real: Iterable[np.ndarray]
+) -> bool:
+    """On real observations and on wide random ones. In float64, no edit passes for rounding."""
+    network, rng = description["networks"][0], np.random.default_rng(0)
+    spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
+    obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real])
+    noise = rng.standard_normal((len(obs), env.action_size))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        exact = copy.deepcopy(agent).cpu().double().eval()
+        expected = exact.act(torch.tensor(obs), torch.tensor(noise)).numpy()
+    return np.allclose(act_in_numpy(description, obs, noise), expected, rtol=1e-5, atol=1e-5)
+
+
+def describe(agent: Agent, env: "Env", real: Iterable[np.ndarray]) -> State:
+    """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise."""
+    with suppress(Exception):  # an edited agent can fail to fit in any way
+        description = describe_actor(agent, env)
+        if acts_as_described(agent, description, env, real):
+            return description
+    return {}
 
 
 # Envs
 
 
-ENV_PACKAGES = [
-    (r"Fetch|Hand[A-Z]|\w+Maze_", "gymnasium_robotics", "gymnasium-robotics"),
-    (r"dm_control/", "shimmy", '"shimmy[dm-control]" "mujoco<3.12"'),
-]
-
-
-def look_in_working_folder(args: Args) -> None:
-    if ":" in args.env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # an installed command does not look here by itself
-
-
 def make_env(args: Args) -> gym.Env:
     mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
-    look_in_working_folder(args)
+    warnings.filterwarnings("ignore", ".*is out of date")
+    kwargs = {"disable_env_checker": True} | copy.deepcopy(args.env_kwargs)  # it may change them
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*is out of date")
-            return gym.make(args.env_id, **{"disable_env_checker": True} | args.env_kwargs)
+        return gym.make(args.env_id, **kwargs)
     except Exception as error:
-        name = args.env_id.rpartition(":")[2]
-        nearest = difflib.get_close_matches(name, gym.registry.keys() - {name}, n=1)
-        for pattern, module, packages in ENV_PACKAGES:
-            if re.match(pattern, name) and module not in sys.modules:
-                advice = f"pip install {packages}, and write {module}:{name}"
-                raise RunError(f"cannot make --env_id {args.env_id}: {advice}") from error
-        if isinstance(error, gym.error.UnregisteredEnv) and nearest:
-            raise RunError(f"--env_id {name} does not exist: did you mean {nearest[0]}?") from error
-        cause = f"{type(error).__name__}: {error}"
-        is_bad_key = any(f"keyword argument '{key}'" in cause for key in args.env_kwargs)
-        is_plain = is_bad_key or isinstance(error, gym.error.Error | ModuleNotFoundError)
-        if not is_plain and (is_from_user(error) or is_from_user(error.__context__)):
-            traceback.print_exception(error)
-        if type(error) is ImportError and nearest:  # a version that Gymnasium has retired
-            cause += f" The nearest other id is {nearest[0]}."
-        kwargs = f" with --env_kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
-        raise RunError(f"cannot make --env_id {args.env_id}{kwargs}: {cause}") from error
+        is_missing = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if args.env_id.count(":") == 1 and not is_missing:  # it may be in the user's own code
+            traceback.print_exc()
+        raise RunError(f"cannot make --env_id {args.env_id}: {error}") from error
 
 
-def to_env_action(space: Any, action: np.ndarray) -> Any:
+def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
     return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
 
 
-def clip_to(space: Any, action: np.ndarray) -> np.ndarray:
+def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
     """Half the cost of np.clip, which counts at every step."""
-    return np.minimum(
-        np.maximum(action.reshape(space.shape), space.low), space.high, dtype=space.dtype
-    )
-
-
-def is_continuous(space: gym.Space) -> bool:
-    return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
+    above_low = np.maximum(action.reshape(space.shape), space.low)
+    return np.minimum(above_low, space.high, dtype=space.dtype)
 
 
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
     def __init__(self, args: Args) -> None:
-        self.env = make_env(args)
+        self.args, self.env = args, make_env(args)
         mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
-        self.log_info = args.log_info
         self.obs_space: Any = self.env.observation_space
         self.action_space: Any = self.env.action_space
-        if not self.obs_space.is_np_flattenable:
-            raise RunError(f"--env_id {args.env_id} has observations of no fixed size")
+        if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
+            raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
-
-    def layers(self) -> list[Any]:
-        """The wrappers from the outside in, and then the env itself."""
-        layers: list[Any] = [self.env]
-        while isinstance(layers[-1], gym.Wrapper):
-            layers.append(layers[-1].env)
-        return layers
+        self.action_size = gym.spaces.flatdim(self.action_space)
+        self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
+        while isinstance(self.layers[-1], gym.Wrapper):
+            self.layers.append(self.layers[-1].env)
+        self.stateful = [
+            each for each in self.layers if {"state_dict", "load_state_dict"} <= set(dir(each))
+        ]
 
     def reset(self, seed: int) -> None:
         self.length, self.score = 0, 0.0
         obs, self.info = self.env.reset(seed=seed)
-        self.observe(obs, 0.0)
+        self.observe(obs)
+        space = self.env.action_space
+        if space is not self.action_space and space != self.action_space:
+            raise RunError(f"the env has changed its actions to {space}: set them in its __init__")
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        """The next observation, the reward, and whether the episode terminated, and ended."""
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, State]:
+        """The next observation, the reward, whether the episode terminated, and ended, and info."""
         env_action = to_env_action(self.action_space, action)
         obs, reward, terminated, truncated, self.info = self.env.step(env_action)
-        self.length += 1
         reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        self.observe(obs, reward)
-        return self.obs, reward, bool(terminated), bool(terminated or truncated)
+        self.length += 1
+        self.score += reward
+        self.observe(obs)
+        return self.obs, reward, bool(terminated), bool(terminated or truncated), self.info
 
-    def observe(self, obs: Any, reward: float) -> None:
+    def observe(self, obs: object) -> None:
         try:
-            if type(self.obs_space) is not gym.spaces.Box:
-                obs = gym.spaces.flatten(self.obs_space, obs)
-            self.obs = np.array(obs, np.float32).reshape(self.obs_size)  # the env may reuse its own
+            flat = obs if type(self.obs_space) is Box else gym.spaces.flatten(self.obs_space, obs)
+            self.obs = np.array(flat, np.float32).reshape(
+                self.obs_size
+            )  # the env may reuse its own
         except (ValueError, TypeError, LookupError) as error:
             raise RunError(f"an observation does not fit {self.obs_space}: {error}") from error
-        self.score += reward
-        if not (math.isfinite(reward) and math.isfinite(np.vdot(self.obs, self.obs))):  # one call
-            cause = "observation" if math.isfinite(reward) else "reward"
+        if not (math.isfinite(self.score) and math.isfinite(np.vdot(self.obs, self.obs))):
+            cause = "observation" if math.isfinite(self.score) else "reward"
             raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
 
     def read_info(self) -> dict[str, float]:
         """The numbers that --log_info asks for."""
         numbers = {}
-        for key in self.log_info:
+        for key in self.args.log_info:
             with suppress(KeyError, TypeError, ValueError):
                 numbers[key] = float(np.asarray(self.info[key]).item())
         return numbers
 
-    def with_memory(self) -> list[Any]:
-        methods = "state_dict", "load_state_dict"
-        return [each for each in self.layers() if all(hasattr(each, name) for name in methods)]
-
-    def get_memory(self) -> list[Any]:
+    def get_state(self) -> list[Any]:
         """What the env and its wrappers carry between episodes, as a curriculum does."""
-        with suppress(UnstorableError):  # which check_env has told
-            return [pack(each.state_dict()) for each in self.with_memory()]
-        return []
+        states = [layer.state_dict() for layer in self.stateful]
+        try:
+            return [pack(state) for state in states]
+        except TypeError as error:
+            say(f"The env's state_dict is not saved: it holds a {error}, which is no plain value.")
+            self.stateful = []
+            return []
 
-    def set_memory(self, memory: list[Any]) -> None:
-        for each, packed in zip(self.with_memory(), memory, strict=False):
-            each.load_state_dict(unpack(packed))
+    def set_state(self, state: list[Any]) -> None:
+        for layer, packed in zip(self.stateful, state, strict=False):
+            layer.load_state_dict(unpack(packed))
 
     def close(self) -> None:
         self.env.close()
 
 
-class Episode(NamedTuple):
-    step: int  # of the whole run, when the episode ended
-    score: float
-    length: int
-
-
-class EpisodeWithInfo(Episode):
-    info: dict[str, float]
-
-
-def with_info(episode: Episode, info: dict[str, float]) -> Episode:
-    result = EpisodeWithInfo(*episode)
-    result.info = info
-    return result
-
-
-class UnstorableError(Exception):
-    """Names a type that a checkpoint could hold only as a pickle."""
-
-
-def pack(value: Any) -> list[Any]:
-    """A copy that a checkpoint can hold, and from which `unpack` gives the same types."""
+def pack(value: object) -> list[Any]:
+    """A copy that needs no pickle, and from which `unpack` gives the same types."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return ["array", [value.tobytes().hex(), value.dtype.str, list(value.shape)]]
     if isinstance(value, dict):
         return ["dict", [pack(item) for item in value.items()]]
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return [type(value).__name__, [pack(item) for item in value]]
     if value is None or type(value) in (bool, int, float, str, Tensor):
         return ["plain", copy.deepcopy(value)]
-    raise UnstorableError(type(value).__name__)
+    raise TypeError(type(value).__name__)
 
 
-def unpack(packed: list[Any]) -> Any:
+def unpack(packed: list[Any]) -> object:
     kind, value = packed
     if kind == "plain":
         return copy.deepcopy(value)
@@ -1619,187 +1367,184 @@ def unpack(packed: list[Any]) -> Any:
     return {"dict": dict, "list": list, "tuple": tuple}[kind](map(unpack, value))
 
 
+class Episode(NamedTuple):
+    step: int  # of the whole run, when the episode ended
+    score: float
+    length: int
+    info: dict[str, float]
+
+
 def say_not_exact(cause: str) -> None:
     say(f"{cause}: resuming is not exact. An env with a curriculum needs state_dict.")
 
 
 class TrainingEnv(Env):
-    """An env that is saved as its episode's seed and actions, and restored by replaying them."""
+    """An env that is saved as its episode's actions, and restored by replaying them."""
 
     def __init__(self, args: Args, index: int) -> None:
         super().__init__(args)
-        self.args, self.index = args, index
-        self.episodes = self.past_steps = 0
-        self.previous: dict[str, Any] = {}
+        self.index, self.episodes, self.past_steps = index, 0, 0
+        self.previous: State = {}
         self.restart()
 
     def restart(self) -> None:
-        self.actions = np.empty(0)  # with room to spare, so that state_dict needs no copy
-        self.memory = self.get_memory()
+        self.actions, self.start_state = bytearray(), self.get_state()
         self.reset(derive_seed(self.args.seed, self.index, self.episodes))
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, State]:
         if self.length < LONGEST_EPISODE:
-            if self.length == len(self.actions):
-                self.actions = np.tile(self.actions if self.length else action, (4, 1))
-            self.actions[self.length] = action
+            self.actions += np.asarray(action, np.float32).tobytes()
         return super().step(action)
 
     def next_episode(self) -> Episode:
         """Start a new episode, and report the one that ended."""
-        self.previous = self.state_dict()
+        self.previous = self.state_dict() if self.length <= LONGEST_EPISODE else {}
         self.episodes += 1
         self.past_steps += self.length
         step = (self.past_steps - 1) * self.args.num_envs + self.index + 1
-        episode = with_info(Episode(step, self.score, self.length), self.read_info())
+        episode = Episode(step, self.score, self.length, self.read_info())
         self.restart()
         return episode
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {"episodes": self.episodes, "past_steps": self.past_steps, "length": self.length}
-        actions = self.actions[: min(self.length, LONGEST_EPISODE)]
-        replay = {"actions": actions, "obs": self.obs, "score": self.score, "memory": self.memory}
+    def state_dict(self) -> State:
+        state: State = {"episodes": self.episodes, "past_steps": self.past_steps}
+        state |= {"start_state": self.start_state, "env_state": self.get_state()}
+        state |= {"length": self.length, "obs": self.obs, "score": self.score}
+        state["actions"] = np.frombuffer(self.actions.copy(), np.float32)
         # An episode without a step cannot show that the env has changed, but the one before can.
-        return state | replay | {"previous": {} if self.length else self.previous}
+        return state | {"previous": {} if self.length else self.previous}
 
-    def replay(self, state: dict[str, Any]) -> bool:
+    def replay(self, state: State) -> bool:
         """Whether the saved actions lead to the saved observation."""
         self.episodes, self.past_steps = state["episodes"], state["past_steps"]
-        self.set_memory(state.get("memory", []))
+        self.set_state(state["start_state"])
         self.restart()
-        for action in np.asarray(state["actions"]):
-            *_, ended = self.step(action)
+        for action in np.asarray(state["actions"]).reshape(-1, self.action_size):
+            _, _, _, ended, _ = self.step(action)
             if ended:
                 break
-        return self.length == state["length"] and np.array_equal(self.obs, state["obs"])
+        repeats = self.length == state["length"] and np.array_equal(self.obs, state["obs"])
+        if not repeats or abs(self.score - state["score"]) > 0:
+            say_not_exact(f"The latest episode of env {self.index} does not repeat")
+            self.score = state["score"]
+        return repeats
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Replay the saved episode, and tell whether it goes on."""
-        self.previous, name = state.get("previous", {}), f"env {self.index}"
-        if (before := self.previous) and before["length"] <= LONGEST_EPISODE:
-            if not self.replay(before) or self.score != before["score"]:
-                say_not_exact(f"The latest episode of {name} does not repeat")
+    def load_state_dict(self, state: State) -> bool:
+        """Whether the saved episode goes on. If it cannot, a new one starts."""
+        self.previous = state["previous"]
+        if self.previous:
+            self.replay(self.previous)
         if self.replay(state):
-            if self.score != state.get("score", self.score):
-                say_not_exact(f"The episode of {name} gives other rewards than it did")
-                self.score = state["score"]
             return True
-        cause = "is too long to replay" if state["length"] > LONGEST_EPISODE else "does not repeat"
-        say_not_exact(f"The episode of {name} {cause}, so a new one starts")
         self.length = state["length"]
         self.next_episode()
         self.previous = {}
         return False
 
 
-class EnvList(list[TrainingEnv]):
-    """Envs that are stepped together."""
-
-    def __init__(self, args: Args, indices: Iterable[int]) -> None:
-        with ExitStack() as unless_one_fails:
-            unless_one_fails.callback(self.close)
-            self.extend(TrainingEnv(args, index) for index in indices)
-            unless_one_fails.pop_all()
-
-    def observe(self) -> np.ndarray:
-        return np.array([env.obs for env in self])
-
-    def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        """The four columns of Env.step, and the episodes that ended. New ones have then begun."""
-        outcomes = [env.step(action) for env, action in zip(self, actions, strict=True)]
-        next_obs, rewards, terminated, ended = zip(*outcomes, strict=True)
-        episodes = [env.next_episode() for env, end in zip(self, ended, strict=True) if end]
-        return next_obs, rewards, terminated, ended, episodes
-
-    def save(self) -> list[dict[str, Any]]:
-        return [env.state_dict() for env in self]
-
-    def restore(self, states: list[dict[str, Any]]) -> list[int]:
-        """It returns the envs whose episodes do not go on."""
-        return [env.index for env in self if not env.load_state_dict(states[env.index])]
-
-    def close(self) -> None:
-        for env in self:
-            env.close()
+def open_envs(args: Args, cleanup: ExitStack, demos: ReplayBuffer | None) -> list[TrainingEnv]:
+    envs = [cleanup.enter_context(closing(TrainingEnv(args, i))) for i in range(args.num_envs)]
+    if args.goals_from_demos and isinstance(demos, HindsightBuffer):
+        for env in envs:
+            env.env = DemonstratedGoals(env.env, demos.last_goals)
+            env.restart()
+    return envs
 
 
-def evaluate(
-    args: Args, policy: Callable[[np.ndarray], np.ndarray], infos: list[Any] | None = None
-) -> tuple[list[float], ...]:
-    """Each episode's return, and its success where the env reports it. Episode i has seed i.
-
-    What --log_info asks for is added to `infos`.
-    """
-    scores, successes = [], []
-    with closing(Env(args)) as env:
-        for seed in range(args.eval_episodes):
-            env.reset(seed)
-            ended = False
-            while not ended and env.length < LONGEST_EPISODE:
-                *_, ended = env.step(policy(env.obs[None])[0])
-            scores.append(env.score)
-            if infos is not None:
-                infos.append(env.read_info())
-            if (success := env.info.get("is_success", env.info.get("success"))) is not None:
-                successes.append(float(success))
-    return scores, successes
-
-
-BROKEN_CONTRACTS = {  # what Python says, and what that means
-    r"keyword argument '(seed|options)'": "reset must take the keywords seed and options",
-    r"unpack \(expected 2|unpack non-iterable": "reset must return (observation, info)",
-    r"unpack \(expected 5": "step must return (observation, reward, terminated, truncated, info)",
-    r"array of size 1|float\(\) argument": "reward must be one number",
-}
-
-
-def try_env(args: Args, env: Env) -> list[Any]:
-    """Some first steps, always with the same seed and actions."""
-    rng, size = np.random.default_rng(0), gym.spaces.flatdim(env.action_space)
+def check_env(args: Args, env: Env) -> None:
+    """Refuse an env that breaks Gymnasium's contract, and tell of one that ignores its seed."""
+    if any(isinstance(layer, NormalizeObservation | NormalizeReward) for layer in env.layers):
+        raise RunError(
+            f"{args.env_id} has a normalising wrapper, whose moments no policy file holds: leave "
+            "it out, and use --norm_obs or --norm_reward"
+        )
+    own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
-        if not isinstance(start := env.env.reset(seed=2**31), tuple | list) or len(start) != 2:
-            raise RunError(f"{args.env_id}'s reset must return (observation, info)")
-        env.length, env.score, env.info = 0, 0.0, {}
-        env.observe(start[0], 0.0)
-        seen, ended = list[Any]([env.obs.tolist()]), False
-        while not ended and env.length < (5 if hasattr(env.info, "get") else LONGEST_EPISODE):
-            obs, reward, _, ended = env.step(rng.uniform(-1, 1, size).astype(np.float32))
-            seen += [obs.tolist(), reward]
-    except (TypeError, ValueError) as error:
-        for pattern, meaning in BROKEN_CONTRACTS.items():
-            if re.search(pattern, str(error)) and not is_from_user(error):
-                raise RunError(f"{args.env_id}'s {meaning}") from error
-        raise
-    if not hasattr(env.info, "get"):
-        raise RunError(f"{args.env_id}'s step must return a dict as its info, not {env.info!r}")
+        inspect.signature(own.reset).bind(seed=0, options=None)
+    except TypeError:
+        raise RunError(f"{args.env_id}'s reset must take the keywords seed and options") from None
+    state, actions = env.get_state(), np.random.default_rng(0).uniform(-1, 1, (5, env.action_size))
+    start = own.reset(seed=2**31)
+    if not isinstance(start, tuple | list) or len(start) != 2:
+        raise RunError(f"{args.env_id}'s reset must return (observation, info)")
+    outcome = own.step(to_env_action(env.action_space, actions[0]))
+    if len(outcome) != 5 or np.size(outcome[1]) != 1 or not isinstance(outcome[4], Mapping):
+        raise RunError(
+            f"{args.env_id}'s step must return (observation, reward, terminated, truncated, info), "
+            "with one number as the reward and a dict as the info"
+        )
+    if first_steps(env, state, actions) != first_steps(env, state, actions):
+        say(
+            f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
+            "resume exactly: draw from self.np_random, after super().reset(seed=seed), and give "
+            "a curriculum a state_dict."
+        )
+
+
+def first_steps(env: Env, state: list[Any], actions: np.ndarray) -> list[float]:
+    env.set_state(state)
+    env.reset(2**31)
+    seen = env.obs.tolist()
+    for action in actions:
+        obs, reward, _, ended, _ = env.step(action)
+        seen += [*obs.tolist(), reward]
+        if ended:
+            break
     return seen
 
 
-def check_env(args: Args) -> Env:
-    """Try the settings and the env's contract. It returns the env, closed."""
-    with closing(Env(args)) as env:
-        check_settings(args, env)
-        first = try_env(args, env)
-        repeats = try_env(args, env) == first
-        try:
-            pack([each.state_dict() for each in env.with_memory()])
-        except UnstorableError as error:
-            say(f"The env's state_dict is not saved: it holds a {error}, which is no plain value.")
-    if not repeats:  # a new env does repeat, if the cause was a curriculum
-        with closing(Env(args)) as fresh:
-            if try_env(args, fresh) != first:
-                say(
-                    f"{args.env_id} gives other steps for the same seed, so its runs do not repeat "
-                    "or resume exactly: draw from self.np_random, after super().reset(seed=seed)."
-                )
-    return env
+def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
+    """What is measured of each episode, by name. Episode i starts from seed i."""
+    scores, successes, infos = [], [], []
+    no_noise = np.zeros((1, env.action_size), np.float32)
+    for seed in range(args.eval_episodes):
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, info = env.step(policy(env.obs[None], no_noise)[0])
+        scores.append(env.score)
+        successes.append(info.get("is_success", info.get("success")))
+        infos.append(env.read_info())
+    measured = {key: [each[key] for each in infos if key in each] for key in args.log_info}
+    if any(success is not None for success in successes):  # then silence is a failure
+        measured["success_rate"] = [float(success or 0) for success in successes]
+    return measured | {"episodic_return": scores}
 
 
 # The machine
 
 
+def cgroup_limits(*names: str) -> list[list[int]]:
+    """The numbers in these files, for each cgroup of a container or a job that we are inside."""
+    limits, groups = [], Path("/proc/self/cgroup")
+    lines = groups.read_text().splitlines() if groups.exists() else []
+    for _, controller, place in (line.split(":", 2) for line in lines):
+        own = Path("/sys/fs/cgroup", controller, place.lstrip("/"))
+        for folder in [own, *own.parents]:
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                words = " ".join((folder / name).read_text() for name in names).split()
+                limits.append([int(word) for word in words])
+    return limits
+
+
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = cgroup_limits("cpu.max") + cgroup_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores] + [math.ceil(quota / period) for quota, period in quotas if quota > 0])
+
+
+def count_memory() -> float:
+    if sys.platform == "win32":  # which refuses an allocation that it cannot honour
+        return math.inf
+    limits = cgroup_limits("memory.max") + cgroup_limits("memory.limit_in_bytes")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed] + [limit for (limit,) in limits])
+
+
+def stop_signals() -> list[int]:
+    """Ctrl-C, a kill, a closed terminal (unless under nohup) and Windows' Ctrl-Break."""
+    known = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
+    return [x for x in known if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN]
 
 
 def derive_seed(seed: int, *stream: int) -> int:
@@ -1816,22 +1561,19 @@ def seed_globals(seed: int, process: int) -> None:
 def set_up_torch(args: Args) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
-    if os.environ.get("MUJOCO_GL", "").lower() == "osmesa":  # whose LLVM clashes with triton's
+    if os.environ.get("MUJOCO_GL", "").lower() == "osmesa":  # whose LLVM clashes with Triton's
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     # Once it has freed a block this large, glibc reuses smaller ones and stops paging them in.
     torch.empty(30 * 2**20, dtype=torch.uint8)
-    if args.cuda and getattr(args, "can_use_gpu", True) and torch.cuda.is_available():
-        return set_up_gpu(args)
-    return torch.device("cpu")
-
-
-def set_up_gpu(args: Args) -> torch.device:
-    # cuBLASLt may read a bias as if it were aligned to 16 bytes, and a flat vector's views are not.
-    os.environ.setdefault("DISABLE_ADDMM_CUDA_LT", "1")
+    if not (args.cuda and torch.cuda.is_available()):
+        # Before each step, optimisers ask the GPU whether it records a graph, which starts CUDA.
+        torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda _: None  # type: ignore
+        return torch.device("cpu")
+    with suppress(AttributeError):  # since torch 2.14, some products need a C compiler without this
+        torch.backends.python_native.triton.enabled = False
     if args.torch_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        options: Any = torch.utils.deterministic
-        options.fill_uninitialized_memory = False  # or each new tensor costs a kernel
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
     try:
@@ -1846,41 +1588,55 @@ def set_up_gpu(args: Args) -> torch.device:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause: BaseException = error
+        while cause.__context__ and not isinstance(cause, OSError):  # torch.save buries it
+            cause = cause.__context__
+        raise RunError(f"cannot write {path}: {cause}") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file to write, which takes the place of `path` only once it is whole."""
     temporary = path.with_name(path.name + ".partial")
     try:
-        path.parent.mkdir(exist_ok=True)
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError
-        raise RunError(f"cannot write {path}: {error.__context__ or error}") from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with temporary.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write(path: Path, content: bytes | State) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        if isinstance(content, bytes):
+            file.write(content)
+        elif path.suffix == ".json":
+            file.write(json.dumps(content, indent=2).encode() + b"\n")
+        else:
+            torch.save(map_arrays(content, lambda array: torch.as_tensor(array).cpu()), file)
 
 
-def save(path: Path, content: dict[str, Any]) -> None:
-    def portable(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: portable(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [portable(item) for item in value]
-        return torch.as_tensor(value).cpu() if isinstance(value, np.ndarray | Tensor) else value
+def map_arrays(value: Any, function: Callable[[Any], object]) -> Any:
+    """A copy in plain dicts and lists, with `function` of each array and tensor."""
+    if isinstance(value, dict):
+        return {key: map_arrays(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return [map_arrays(item, function) for item in value]
+    if isinstance(value, np.ndarray | Tensor):
+        return function(value)
+    return value.item() if isinstance(value, np.generic) else value
 
-    with replacing(path) as file:
-        torch.save(portable({"format": FORMAT, "algorithm": ALGORITHM} | content), file)
 
-
-def load(path: Path) -> dict[str, Any]:
-    """What a run stored in a .pt file or in config.json."""
+def load(path: Path, *needed: str) -> State:
+    """What a run stored in a .json or .pt file, which must have the `needed` keys."""
     try:
         if path.suffix == ".json":
             content = json.loads(path.read_bytes())
@@ -1889,305 +1645,385 @@ def load(path: Path) -> dict[str, Any]:
                 if archive.testzip():
                     raise zipfile.BadZipFile
             content = torch.load(path, map_location="cpu", weights_only=True)
-        newer = content["format"] > FORMAT
+        is_newer = content.get("format", 0) > FORMAT
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        cause = "is cut off, damaged or not a run's file" if path.exists() else "does not exist"
-        raise RunError(f"{path} {cause}") from error
-    if newer:
+        raise RunError(f"{path} is cut off, damaged or not a run's file") from error
+    if is_newer:
         raise RunError(f"{path} has format {content['format']}: it needs a newer script")
+    if missing := [key for key in needed if key not in content]:
+        raise RunError(f"{path} is damaged or not a run's file: it has no {missing[0]}")
     return content
 
 
-def restore(part: Any, state: Any, source: Path) -> None:
-    if isinstance(part, torch.optim.Optimizer):  # its settings belong to this device
-        state["param_groups"] = part.state_dict()["param_groups"]
+def is_out_of_memory(error: Exception) -> bool:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or "can't allocate memory" in str(error)
+
+
+def restore(part: Any, state: State, source: str) -> None:
     try:
         part.load_state_dict(state)
     except RuntimeError as error:
-        cause = str(error).splitlines()[-1].strip()
+        cause = str(error).splitlines()[-1]
         raise RunError(f"{source} does not fit this script, env and sizes: {cause}") from error
 
 
-def load_initial_weights(args: Args, agent: nn.Module) -> None:
-    if source := find_initial_file(args):
-        content, kept = load(source), kept_weights(args)
-        check_source(args, source, content, always=["activation", "tanh_mean"])
-        own = {name: tensor for name, tensor in agent.state_dict().items() if name in kept}
-        restore(agent, content.get("agent", {}) | own, source)
-
-
-def find_initial_file(args: Args) -> Path | None:
-    folder, path = run_folder(args), Path(args.init_from).expanduser()
-    if not args.init_from or (args.resume and (folder / "checkpoint.pt").exists()):
-        return None
-    own_copy = [folder / "init_from.pt"] * args.resume
-    for file in *own_copy, path / "policy.pt", path / "checkpoint.pt", path / "init_from.pt", path:
-        if file.is_file():
-            return file
-    raise RunError(f"--init_from {path} is neither a run folder with weights nor a policy file")
-
-
-def is_given(args: Args, name: str) -> bool:
-    """Whether the user chose this setting, on the command line or in Python."""
-    typed = name in vars(args).get("typed", ())
-    return typed or getattr(args, name, None) != getattr(default_args(args), name, None)
-
-
-def kept_weights(args: Args) -> list[str]:
-    """Those that a given flag sets, in place of --init_from."""
-    flags = {"alpha": "log_alpha", "init_log_std": "log_std"} if args.init_from else {}
-    return [weights for name, weights in flags.items() if is_given(args, name)]
-
-
-def check_source(args: Args, source: Path, content: Any, always: Sequence[str] = ()) -> None:
-    """Refuse a given flag that the networks of --init_from contradict."""
-    theirs: dict[str, Any] = {}
-    with suppress(RunError, KeyError):
-        theirs |= load(source.with_name("config.json"))["args"]
-    for network in content.get("networks", [])[:1]:
-        *hidden, _ = (layer for layer in network["layers"] if layer["kind"] == "linear")
-        if hidden:
-            theirs["activation"] = network["layers"][1]["kind"]
-        theirs["hidden_sizes"] = [len(layer["bias"]) for layer in hidden]
-        theirs["norm_obs"] = bool(network["mean"].any())
-        theirs["tanh_mean"] = content["heads"][0]["kind"] == "squash"
-    ours = learning_settings(args)
-    for name in "activation", "tanh_mean", "hidden_sizes", "norm_obs":
-        differs = name in ours and theirs.get(name, ours[name]) != ours[name]
-        if differs and (name in always or is_given(args, name)):
-            raise RunError(f"{source} was trained with --{name} {theirs[name]}, not {ours[name]}")
-
-
-def import_extra(module: str, needed_by: str) -> Any:
+def import_extra(module: str, packages: str) -> Any:
     try:
-        return __import__(module)
+        return importlib.import_module(module)
     except ImportError as error:
-        raise RunError(f"{needed_by} needs a package: pip install {module}") from error
+        raise RunError(f"a flag needs {module}: pip install {packages}") from error
 
 
-# The run folder
+# The experiment. What defines a run is read once, and a change to it makes another experiment.
 
 SCRIPT = Path(__file__).read_text(encoding="utf-8")
-RUN_FILES = "result.json checkpoint.pt policy.pt best_policy.pt policies/step_*.pt".split()
-RUN_FILES += ["events.out.tfevents.*", "script-????????.py"]
 # Every other flag is a learning setting: it names the folder, and cannot change on --resume.
 BOOKKEEPING = "exp_name run_dir resume overwrite checkpoint_secs track keep_policies".split()
 BOOKKEEPING += "eval_every eval_episodes cuda cuda_graphs torch_deterministic".split()
 BOOKKEEPING += ["torch_threads", "num_workers", "log_info"]
+FILE_NAME = re.compile(r'"[^"]*\.(?:xml|mjcf|urdf|yaml|yml|toml)"', re.IGNORECASE)  # in JSON
 
 
-def learning_settings(args: Args) -> dict[str, Any]:
-    settings = json.loads(json.dumps(asdict(args)))  # as config.json holds them
-    settings["env_kwargs"] = json.loads(json.dumps(settings["env_kwargs"], sort_keys=True))
-    return {name: value for name, value in settings.items() if name not in BOOKKEEPING}
+def learning_settings(args: Args) -> State:
+    ignored = set(BOOKKEEPING)
+    if args.reward_stop is not None:  # then the evaluations decide where the run ends
+        ignored -= {"eval_every", "eval_episodes"}
+    return {name: value for name, value in asdict(args).items() if name not in ignored}
 
 
-def digest(*things: Any) -> str:
-    return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:8]
+def without_file_names(value: object) -> str:
+    """As JSON. Models and config files count by their contents, wherever they are."""
+    return FILE_NAME.sub('""', json.dumps(value, sort_keys=True))
 
 
-MODEL_SUFFIXES = ".xml", ".mjcf", ".urdf", ".yaml", ".yml", ".toml"  # not what an env may write
-
-
-def env_files(args: Args) -> dict[str, Path]:
-    """The user's own module and model files, under the names that their copies get."""
-    files, name = {}, args.env_id.rpartition(":")[0]
-    if not name and (spec := gym.registry.get(args.env_id)):  # a program may have registered it
-        name = getattr(spec.entry_point, "__module__", str(spec.entry_point).partition(":")[0])
-    look_in_working_folder(args)
-    with suppress(ValueError, AttributeError, TypeError):  # no such module: make_env will say so
-        module: Any = name != "__main__" and importlib.util.find_spec(name.partition(".")[0])
-        root = Path(next(iter(module.submodule_search_locations or [module.origin])))
-        is_installed = {"site-packages", "dist-packages"} & set(root.parts)
-        is_installed |= {module.name} & sys.stdlib_module_names  # as for a functools.partial
-        for file in [] if is_installed else sorted(root.rglob("*.py")) or [root]:
-            place = file.relative_to(root.parent).as_posix()
-            if file.is_file() and not re.search(r"/(\.|(env|script)-\w{8}\b)", place):
-                files[place] = file.resolve()
-    for key, value in args.env_kwargs.items():
-        if isinstance(value, str) and value.lower().endswith(MODEL_SUFFIXES):
-            files |= {f"{safe_name(key)}.files/{x}": file for x, file in model_files(value).items()}
-    return files
-
-
-def model_files(name: str) -> dict[str, Path]:
-    """A file, and then all that MuJoCo would include, by their places in a common folder."""
-    found = [model] if (model := Path(name).expanduser().resolve()).is_file() else []
-    for file in found:
-        for each in re.findall(rb"<include\s+file=[\"'](.*?)[\"']", file.read_bytes()):
-            other = (model.parent / os.fsdecode(each)).resolve()
-            found += [other] if other.is_file() and other not in found else []
-    root = os.path.commonpath([model.parent, *(file.parent for file in found)])
-    return {file.relative_to(root).as_posix(): file for file in found}
-
-
-def env_digest(args: Args) -> str:
-    return digest(sorted(file.read_bytes().hex() for file in env_files(args).values()))
-
-
-def copy_env(args: Args, folder: Path) -> dict[str, Any]:
-    """It returns the record of the copies, for config.json and the policy files."""
-    files, name = env_files(args), f"env-{env_digest(args)}"
-    for place, file in files.items():
-        if not (folder / name / place).exists():
-            (folder / name / place).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / name / place) as target:
-                target.write(file.read_bytes())
-    with suppress(RunError, KeyError):  # a resume may have imported the copy
-        if (before := load(folder / "config.json")["env"])["folder"] == name:
-            return before
-    return {"folder": name, "files": {place: str(file) for place, file in files.items()}}
-
-
-def script_name() -> str:
-    return f"script-{digest(SCRIPT)}.py"
-
-
-def experiment_hash(args: Args) -> str:
-    settings = learning_settings(args) | {"seed": None}
-    return digest(SCRIPT, settings, kept_weights(args), env_digest(args))
+def digest(*things: object) -> str:
+    text = json.dumps(things, sort_keys=True, default=lambda data: hashlib.sha256(data).hexdigest())
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^\w.,=+-]+", "_", text).encode()[:120].decode(errors="ignore").strip("._")
 
 
-def default_args(args: Args) -> Args:
-    picks = {"env_id", "seed", "init_from", "tuned"} & vars(args).keys()  # some pick other defaults
-    return Args(**{key: getattr(args, key) for key in picks})
+def find_modules(name: str, found: dict[str, Path]) -> None:
+    """Add a module of the user's, its packages, and all of theirs that these name. Nothing runs."""
+    parts = name.split(".")
+    if not parts[0].isidentifier() or parts[0] in {
+        "__main__",
+        "runtools",
+        *sys.stdlib_module_names,
+    }:
+        return
+    spec = importlib.util.find_spec(parts[0])
+    homes = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    for root in (Path(home).parent for home in homes or []):
+        if {"site-packages", "dist-packages"} & set(root.parts):
+            continue
+        for stem in accumulate(parts, "{}/{}".format):
+            for place in f"{stem}.py", f"{stem}/__init__.py":
+                if place not in found and (root / place).is_file():
+                    found[place] = (root / place).resolve()
+                    for other in named_modules(found[place], place.split("/")[:-1]):
+                        find_modules(other, found)
 
 
-def experiment_name(args: Args) -> str:
-    defaults = learning_settings(default_args(args)) | {"init_from": "", "tuned": False}
-    name = args.exp_name
-    for key, value in learning_settings(args).items():
-        if value != defaults[key]:
-            name += f",{key}={safe_name(str(value).replace(', ', '_'))}"
-    return name
+def named_modules(file: Path, package: list[str]) -> Iterator[str]:
+    """Those that a file imports, or names in a string such as an entry point's "module:Name"."""
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = package[: len(package) + 1 - node.level] if node.level else []
+            for alias in node.names:
+                yield ".".join(filter(None, [*above, node.module, alias.name]))
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+:\S+", str(node.value)):
+            yield str(node.value).partition(":")[0]
+
+
+def named_files(args: Args) -> list[Path]:
+    names = FILE_NAME.findall(json.dumps(args.env_kwargs, sort_keys=True))
+    return [Path(json.loads(name)).expanduser() for name in names]
+
+
+def find_env_files(args: Args) -> dict[str, Path]:
+    """The user's modules, models and config files, by the places of their copies."""
+    module, files = args.env_id.rpartition(":")[0], dict[str, Path]()
+    if not module and (spec := gym.registry.get(args.env_id)):  # a program may have registered it
+        module = getattr(spec.entry_point, "__module__", str(spec.entry_point).partition(":")[0])
+    find_modules(module, files)
+    for number, file in enumerate(map(Path.absolute, named_files(args))):
+        if not file.is_file():
+            continue
+        try:
+            model = [Path(os.path.normpath(x)) for x in mujoco.mju_getXMLDependencies(str(file))]
+        except mujoco.FatalError:  # it is no model
+            files[f"config-{number}/{file.name}"] = file
+            continue
+        root = os.path.commonpath([each.parent for each in model])
+        for each in filter(Path.is_file, model):
+            files[f"model-{number}/{each.relative_to(root).as_posix()}"] = each
+    return files
+
+
+def find_source(flags: State) -> Path:
+    """The policy file of --init_from. A run that is resumed by its --run_dir has its own copy."""
+    own_copy = Path(flags.get("run_dir", ""), "init_from.pt").expanduser()
+    if flags.get("resume") and flags.get("run_dir") and own_copy.is_file():
+        return own_copy
+    path = Path(flags["init_from"]).expanduser()
+    return path / "policy.pt" if path.is_dir() else path
+
+
+SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics".split()
+SHAPING_FLAGS += ["norm_obs", "update_norm_obs", "norm_reward"]  # all come with --init_from
+INITIAL_FLAGS = {"alpha": "log_alpha"}  # set these weights, even after --init_from
+
+
+class Definition:
+    """The script, the learning settings, and the contents of the files that they name."""
+
+    def __init__(self, args: Args) -> None:
+        self.env_files = find_env_files(args)
+        self.contents = {place: file.read_bytes() for place, file in self.env_files.items()}
+        by_folder = [(os.path.dirname(place), digest(x)) for place, x in self.contents.items()]
+        self.env_hash = digest(sorted(by_folder))
+
+        self.source, self.source_bytes = find_source(asdict(args)), b""
+        if args.init_from:
+            if not self.source.is_file():
+                raise RunError(f"--init_from {args.init_from} is no policy file, and holds none")
+            self.source_bytes = self.source.read_bytes()
+
+        settings = learning_settings(args)
+        self.name = args.exp_name
+        usual = default_flags(settings) | {"env_id": args.env_id, "seed": args.seed}
+        for name, value in settings.items():
+            if value != usual[name]:
+                self.name += f",{name}={safe_name(str(value).replace(', ', '_'))}"
+
+        settings |= {"seed": None, "init_from": digest(self.source_bytes)} | {
+            "demos": digest_demos(args),
+            "kept": kept_weights(args),
+        }
+        built_in = [str(file) for file in named_files(args) if not file.is_file()]
+        self.hash = digest(SCRIPT, without_file_names(settings), built_in, self.env_hash)
+        experiment = f"{safe_name(self.name)}-{self.hash}"
+        usual_folder = Path("runs", safe_name(args.env_id), experiment, f"seed_{args.seed}")
+        self.folder = Path(args.run_dir or usual_folder).expanduser()
+
+    def env_is_unchanged(self) -> bool:
+        files = self.env_files.items()
+        return all(x.is_file() and x.read_bytes() == self.contents[place] for place, x in files)
 
 
 def run_folder(args: Args) -> Path:
-    if args.run_dir:
-        return Path(args.run_dir).expanduser()
-    experiment = f"{safe_name(experiment_name(args))}-{experiment_hash(args)}"
-    return Path("runs", safe_name(args.env_id), experiment, f"seed_{args.seed}")
+    return Definition(replace(args)).folder
 
 
-def lock_folder(folder: Path) -> sqlite3.Connection:
+def kept_weights(args: Args) -> list[str]:
+    """Those that a given flag sets, in place of --init_from."""
+    usual = default_flags(asdict(args))
+    given = {
+        name for name in INITIAL_FLAGS if name in args.typed or getattr(args, name) != usual[name]
+    }
+    return [INITIAL_FLAGS[name] for name in given if args.init_from]
+
+
+def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
+    """--init_from. The agent then acts as the source did, or the run is refused."""
+    if not args.init_from or (args.resume and (run.folder / "checkpoint.pt").exists()):
+        return
+    path = run.definition.source
+    source = load(path, "agent", "env_id")
+    for name, theirs in source.get("settings", {}).items():
+        ours = getattr(args, name, theirs)
+        if digest(theirs) != digest(ours):
+            raise RunError(f"{path} was trained with --{name} {theirs}, not {ours}")
+    kept = {name: agent.state_dict()[name].clone() for name in kept_weights(args)}
+    restore(agent, source["agent"], str(path))
+    if "networks" in source and not acts_as_described(
+        agent, map_arrays(source, to_numpy), run.env, []
+    ):
+        raise RunError(
+            f"{path} would not act as it did: give the flags that shaped its actor and normaliser "
+            "(--activation, --norm_obs, --update_norm_obs, --her)"
+        )
+    agent.load_state_dict(kept, strict=False)
+
+
+# The run folder
+
+RUN_FILES = "result.json checkpoint.pt policy.pt best_policy.pt policies/step_*.pt".split()
+EVENT_FILES = "events.out.tfevents.*"
+
+
+def find_files(folder: Path, patterns: list[str]) -> list[Path]:
+    return [file for pattern in patterns for file in folder.glob(pattern)]
+
+
+def lock_folder(folder: Path, cleanup: ExitStack) -> None:
     """SQLite's lock is the portable one in the standard library. It ends with the process."""
-    try:
+
+    def lock(file: Path, stack: ExitStack) -> bool:
+        with suppress(sqlite3.Error):
+            database = stack.enter_context(closing(sqlite3.connect(file, timeout=0.2)))
+            database.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+            return True
+        return False
+
+    with writing(folder), ExitStack() as trial:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = sqlite3.connect(folder / ".lock", timeout=0.2)  # rl-runs may be looking
-        lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-    except (OSError, sqlite3.Error) as error:
-        cause = "another process is training there" if "is locked" in str(error) else error
-        raise RunError(f"cannot use {folder}: {cause}; choose another --run_dir") from error
-    return lock
+        if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
+            scratch = trial.enter_context(tempfile.TemporaryDirectory(dir=folder))
+            if lock(Path(scratch, ".lock"), trial):
+                raise RunError(f"another process is training in {folder}: choose another --run_dir")
 
 
-def check_folder(args: Args, folder: Path) -> dict[str, Any] | None:
-    """Refuse to harm what the folder holds. Return its run's result, if that is final."""
+def check_folder(args: Args, folder: Path) -> State:
+    """Refuse to harm what the folder holds. Return the config and result of a run to resume."""
     if not (folder / "config.json").exists():
-        if others := [file for pattern in RUN_FILES for file in folder.glob(pattern)]:
+        if others := find_files(folder, [*RUN_FILES, EVENT_FILES]):
             raise RunError(f"{others[0]} is not from one of our runs: choose another --run_dir")
-        return None
-    config = load(folder / "config.json")
+        return {}
+    config = load(folder / "config.json", "format", "algorithm", "args")
     if args.resume == args.overwrite:
         raise RunError(
             f"{folder} already holds a run: add one of --resume (to continue it), --overwrite "
             "(to replace it) or another --exp_name or --run_dir"
         )
     if args.overwrite:
-        return None
+        return {}
     if config["algorithm"] != ALGORITHM:
         raise RunError(f"--resume: {folder} holds a run of {config['algorithm']}")
-    before = learning_settings(Args(env_id=args.env_id)) | config["args"]
-    longer = args.total_time_steps > before["total_time_steps"]
     for name, value in learning_settings(args).items():
-        if value != before[name] and not (name == "total_time_steps" and longer):
-            raise RunError(f"--resume cannot change --{name} from {before[name]} to {value}")
-    if config["script"] != script_name():
-        say(f"Warning: the script has changed since this run's {folder / config['script']}")
-    if (env := config.get("env")) and env["folder"] != f"env-{env_digest(args)}":
-        say(f"Warning: the env's files have changed since this run's {folder / env['folder']}")
-    if not (folder / "result.json").exists():
-        return None
-    if longer and not (folder / "checkpoint.pt").exists():
-        raise RunError(
-            f"{folder} has no checkpoint to train further: start from it with --init_from"
-        )
-    with suppress(ValueError, TypeError, KeyError):
-        if (result := json.loads((folder / "result.json").read_bytes()))["steps"]:
-            return None if longer else result
-    raise RunError(f"{folder / 'result.json'} is cut off or damaged: remove it, and resume")
+        before = config["args"].get(name, value)
+        if name != "total_time_steps" and without_file_names(before) != without_file_names(value):
+            raise RunError(f"--resume cannot change --{name} from {before} to {value}")
+    result = None
+    if (folder / "result.json").exists():
+        result = load(folder / "result.json", "steps", "eval_return")
+    if any(result == each["result"] for each in config.get("earlier", [])):
+        result = None  # it was reached with a smaller budget
+    return config | {"result": result}
 
 
-def point_to_neighbour(args: Args, folder: Path) -> None:
-    """An edit, an upgrade or another budget gives a new folder, and that is never silent."""
-    ours = learning_settings(args) | {"exp_name": args.exp_name}
-    defaults, budget = learning_settings(default_args(args)), ours.pop("total_time_steps")
-    files = set(folder.parent.parent.glob(f"*/{folder.name}/config.json")) - {
-        folder / "config.json"
-    }
-    for file in [] if args.run_dir else sorted(files, key=os.path.getmtime, reverse=True):
-        with suppress(RunError, KeyError):
-            theirs = defaults | load(file)["args"]
-            if all(theirs[name] == value for name, value in ours.items()):
-                words = ["python", __file__, "--resume", "--run_dir", str(file.parent)]
-                words += ["--total_time_steps", str(budget)] * (budget > theirs["total_time_steps"])
-                return say(
-                    "This starts from step 0, beside a run of another script text, env or budget. "
-                    f"To continue that one: {shlex.join(words)}"
-                )
+def find_result(args: Args, config: State) -> State:
+    """The result that the run has already reached with this budget, if it has."""
+    for each in [*config.get("earlier", []), config]:
+        if each["result"] and each["args"]["total_time_steps"] == args.total_time_steps:
+            if each["args"]["eval_episodes"] != args.eval_episodes:
+                raise RunError("--eval_episodes: this run has finished; use rl-play --episodes")
+            return each["result"]
+    if args.total_time_steps < (budget := config["args"]["total_time_steps"]):
+        raise RunError(f"--resume cannot lower --total_time_steps from {budget}")
+    return {}
 
 
-def clear_folder(args: Args, folder: Path) -> None:
+def clear_folder(args: Args, definition: Definition) -> None:
     """For a start from step 0. Weights go only where --overwrite asks for that."""
-    if source := find_initial_file(args):  # which may be one of the files that go
-        content = load(source)
-        save(folder / "init_from.pt", {"agent": content["agent"]} if "rng" in content else content)
+    folder = definition.folder
+    if args.resume and find_files(folder, RUN_FILES):
+        raise RunError(
+            f"{folder} has no checkpoint to go on from: start a new run with --init_from, or "
+            "replace this one with --overwrite"
+        )
+    if args.init_from:  # first, since its source may be one of the files that go
+        write(folder / "init_from.pt", definition.source_bytes)
     elif args.overwrite:
         (folder / "init_from.pt").unlink(missing_ok=True)
-    cut_curves(folder, {})
-    files = [file for x in RUN_FILES for file in folder.glob(x) if not file.match("events.*")]
-    if args.resume and any(file.suffix == ".pt" for file in files):
-        aside = folder / f"set_aside_{time.time_ns() // 10**6}"
-        for file in files:
-            os.renames(file, aside / file.relative_to(folder))
-        shutil.copy(folder / "config.json", aside)
-        say(f"There is no checkpoint, so the run starts again. Its policies are now in {aside}")
-    for file in files:
-        file.unlink(missing_ok=True)
+    for file in find_files(folder, [*RUN_FILES, "script-????????.py"]):
+        file.unlink()
 
 
-def write_config(args: Args, folder: Path, device: torch.device) -> None:
-    commit = None
-    if shutil.which("git"):
-        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
-        commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or None
-    versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    script = script_name()
-    config = {
-        "format": FORMAT,
-        "algorithm": ALGORITHM,
-        "name": experiment_name(args),
-        "hash": experiment_hash(args),
-        "script": script,
-        "args": asdict(args),
-        "typed": sorted(vars(args).get("typed", ())),
-        "cwd": os.getcwd(),
-        "env": copy_env(args, folder),
-        "versions": versions | {"python": sys.version.split()[0]},
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-        "git_commit": commit,
+def record_experiment(args: Args, definition: Definition, before: State, steps: int) -> State:
+    """Copy what defines the run, and return the part of config.json that says what it is."""
+    folder, script, copies = (
+        definition.folder,
+        f"script-{digest(SCRIPT)}.py",
+        f"env-{definition.env_hash}",
+    )
+    if before and before["definition"] == definition.hash:
+        bookkeeping = {name: value for name, value in asdict(args).items() if name in BOOKKEEPING}
+        return before | {"args": before["args"] | bookkeeping}
+    write(folder / script, SCRIPT.encode())
+    for place, content in definition.contents.items():
+        if not place.startswith("config-"):  # it may hold a password
+            write(folder / copies / place, content)
+    files = {place: str(file) for place, file in definition.env_files.items()}
+    record: State = {
+        "name": definition.name,
+        "hash": definition.hash,
+        "definition": definition.hash,
     }
-    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
-    write_text(folder / script, SCRIPT)
+    record |= {"script": script, "args": asdict(args), "cwd": os.getcwd(), "earlier": []}
+    record["env"] = {
+        "folder": copies,
+        "hash": definition.env_hash if files else None,
+        "files": files,
+    }
+    if before:  # it goes on as another experiment
+        record["hash"] = digest(before["hash"], steps, definition.hash)
+        record["earlier"] = [*before["earlier"], before | {"changed_at": steps, "earlier": []}]
+        if before["result"]:
+            write(folder / f"policies/step_{steps}.pt", (folder / "policy.pt").read_bytes())
+    return record
 
 
-# Curves, evaluations and checkpoints
+def write_config(args: Args, folder: Path, record: State, device: torch.device) -> None:
+    commit = None
+    with suppress(OSError, subprocess.CalledProcessError):
+        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
+        commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
+    versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
+    config = {"format": FORMAT, "algorithm": ALGORITHM} | record
+    config |= {"typed": args.typed, "git_commit": commit}
+    config["versions"] = versions | {"python": sys.version.split()[0]}
+    config["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    write(folder / "config.json", config)
+
+
+class Curves:
+    """The TensorBoard file, and its mirror at Weights & Biases."""
+
+    def __init__(self, args: Args, folder: Path, steps: int, experiment: str) -> None:
+        # Records are written directly: SummaryWriter costs several times as much for each point.
+        self.path = folder / f"events.out.tfevents.{time.time_ns()}"
+        self.file = RecordWriter(self.path.open("wb", buffering=0))
+        self.write(file_version="brain.Event:2")
+        for _ in range(2):  # TensorBoard forgets the points from here on, but not at a first START
+            self.write(
+                step=steps + 1 if steps else 0, session_log=SessionLog(status=SessionLog.START)
+            )
+        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
+        self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
+        self.tracker = None
+        if args.track:  # the first file that still holds points names the run over all its starts
+            first = min(file.name for file in folder.glob(EVENT_FILES) if file.stat().st_size)
+            options = {"name": str(folder), "group": experiment, "config": asdict(args)}
+            options |= {"id": digest(first), "resume": "allow", "dir": str(folder)}
+            self.tracker = import_extra("wandb", "wandb").init(**options)
+            self.tracker.define_metric("*", step_metric="global_step")
+
+    def write(self, **content: object) -> None:
+        with writing(self.path):
+            self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
+        self.write(step=step, summary=Summary(value=values))
+        if self.tracker:
+            self.tracker.log(metrics | {"global_step": step})
+
+    def close(self) -> None:
+        self.file.close()
+        if self.tracker:  # a stop is no failure
+            self.tracker.finish(exit_code=int(isinstance(sys.exception(), Exception)))
+
+
+# The run
 
 
 @dataclass
@@ -2196,420 +2032,384 @@ class Progress:
     seconds: float = 0.0
     steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
     steady_seconds: float = 0.0
-    episodes: list[Any] = field(default_factory=list)  # [step, return] over the last tenth
-    evaluations: list[Any] = field(default_factory=list)  # [step, mean, std]
-    event_sizes: dict[str, int] = field(default_factory=dict)
+    episodes: deque[tuple[int, float]] = field(
+        default_factory=deque
+    )  # step, return: the last tenth
+    evaluations: list[tuple[int, float, float]] = field(default_factory=list)  # step, mean, std
+    event_sizes: dict[str, int] = field(default_factory=dict)  # at the checkpoint
+
+    @property
+    def speed(self) -> float:
+        return self.steady_steps / max(self.steady_seconds, 1e-9)
 
 
-def cut_curves(folder: Path, sizes: dict[str, int]) -> None:
-    """Files are emptied and not removed: a TensorBoard that is watching one would stall."""
-    for file in folder.glob("events.out.tfevents.*"):
-        os.truncate(file, min(sizes.get(file.name, 0), file.stat().st_size))
+class Run:
+    """A run's folder, curves, evaluations and checkpoints. A mistake before `start` leaves none."""
 
+    curves: Curves
+    bar: tqdm
 
-class Curves:
-    """The TensorBoard file, and its mirror at Weights & Biases."""
-
-    def __init__(self, args: Args, folder: Path, steps: int) -> None:
-        # Records are written directly: SummaryWriter costs several times as much for each point.
-        self.file = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
-        self.write(file_version="brain.Event:2")
-        for _ in range(2):  # TensorBoard forgets the points from here on, but not at a first START
-            self.write(step=steps and steps + 1, session_log=SessionLog(status=SessionLog.START))
-        rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
-        self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
-        self.file.flush()
-        self.tracker = None
-        if args.track:  # the first file that still holds points names the run over all its starts
-            first = min(x.name for x in folder.glob("events.out.tfevents.*") if x.stat().st_size)
-            options = {"name": str(folder), "group": experiment_hash(args), "config": asdict(args)}
-            options |= {"id": digest(first), "resume": "allow", "dir": str(folder)}
-            self.tracker = import_extra("wandb", "--track").init(**options)
-            self.tracker.define_metric("*", step_metric="global_step")
-
-    def close(self) -> None:
-        self.file.close()
-        if self.tracker:  # a stop is no failure
-            self.tracker.finish(exit_code=int(isinstance(sys.exception(), Exception)))
-
-    def write(self, **content: Any) -> None:
-        self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
-
-    def log(self, metrics: dict[str, float], step: int) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
-        self.write(step=step, summary=Summary(value=values))
-        if self.tracker:
-            self.tracker.log(metrics | {"global_step": step})
-
-
-class Evaluator:
-    """Evaluations and policy files."""
-
-    def __init__(self, run: "Run", make_policy: Callable[[Any], Any], agent: Agent) -> None:
-        self.run, self.make_policy, self.agent = run, make_policy, agent
-
-    def evaluate(self) -> None:
-        run, earlier = self.run, self.run.progress.evaluations
-        with rewindable(), torch.random.fork_rng(devices=[]):  # it never changes what is learned
-            torch.default_generator.manual_seed(0)
-            had_twin = getattr(policy := self.make_policy(self.agent), "has_twin", False)
-            scores, successes = evaluate(run.args, policy, infos := list[dict[str, float]]())
-        if had_twin and not policy.has_twin:  # so some of those actions were not the agent's
-            return self.evaluate()
-        found = {key: [info[key] for info in infos if key in info] for key in run.args.log_info}
-        found |= {"episodic_return": scores} | ({"success_rate": successes} if successes else {})
-        means = {f"eval/{key}": float(np.mean(each)) for key, each in found.items() if each}
-        run.log(means, run.steps)
-        mean = means["eval/episodic_return"]
-        names = ["policy.pt"] + ["best_policy.pt"] * all(mean > best for _, best, _ in earlier)
-        names += [f"policies/step_{run.steps}.pt"] * run.args.keep_policies
-        earlier.append([run.steps, mean, float(np.std(scores))])
-        self.save_policy(*names)
-
-    def save_policy(self, *names: str) -> None:
-        run, args = self.run, self.run.args
-        content = self.make_policy(self.agent).describe()
-        content |= {"env_id": args.env_id, "env_kwargs": json.dumps(args.env_kwargs)}
-        content |= {"steps": run.steps, "agent": self.agent.state_dict(), "script": script_name()}
-        wrappers = run.env.layers()[:-1] if hasattr(run, "env") else []
-        content |= {"wrappers": [type(each).__name__ for each in wrappers], "env": run.env_record}
-        for step, mean, _ in run.progress.evaluations[-1:]:
-            if step == run.steps:
-                content |= {"eval_return": mean, "eval_episodes": args.eval_episodes}
-        for name in names:
-            save(run.folder / name, content)
-
-
-class Checkpoints:
-    """Saves and loads the parts of a run: anything with state_dict and load_state_dict."""
-
-    def __init__(self, run: "Run", parts: dict[str, Any]) -> None:
-        self.run, self.parts, self.path = run, parts, run.folder / "checkpoint.pt"
-        for name, descent in getattr(parts.get("learner"), "descents", {}).items():
-            parts[f"{name}_optimizer"] = descent.optimizer
-        self.due = time.perf_counter() + (run.args.checkpoint_secs or math.inf)
-
-    def save(self, rewind: "Rewind | None" = None) -> None:
-        run, start, agent = self.run, time.perf_counter(), self.parts["agent"]
-        if not all(tensor.isfinite().all() for tensor in agent.state_dict().values()):
-            raise RunError("the weights are NaN or infinite: try a lower learning rate")
-        STOP.is_saving = True
-        run.evaluator.save_policy("policy.pt")
-        if run.args.checkpoint_secs:
-            save(self.path, self.gather(rewind) | {"has_twin": vars(agent).get("has_twin", True)})
-        STOP.is_saving = False
-        end = time.perf_counter()
-        pause = max(
-            run.args.checkpoint_secs or math.inf, 50 * (end - start)
-        )  # under 2% of the time
-        self.due = end + pause
-
-    def gather(self, rewind: "Rewind | None") -> dict[str, Any]:
-        run, (rng, rewound, earlier) = self.run, rewind or (torch.get_rng_state(), None, None)
-        run.curves.file.flush()
-        events = run.folder.glob("events.out.tfevents.*")
-        run.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-        state = {
-            name: earlier if x is rewound else x.state_dict() for name, x in self.parts.items()
-        }
-        cuda_rng = torch.cuda.get_rng_state() if run.device.type == "cuda" else None
-        return state | {"progress": vars(run.progress), "rng": rng, "cuda_rng": cuda_rng}
-
-    def load(self) -> None:
-        run, state = self.run, load(self.path)
-        state = {name: {} for name, x in self.parts.items() if hasattr(x, "is_optional")} | state
-        if missing := sorted({*self.parts, "progress"} - state.keys()):
-            raise RunError(f"{self.path} is no checkpoint of this script: it has no {missing[0]}")
-        if not state.get("has_twin", True):
-            vars(self.parts["agent"])["has_twin"] = False
-        for name, part in self.parts.items():
-            restore(part, state.pop(name), self.path)
-        run.progress = Progress(**state["progress"])
-        torch.set_rng_state(state["rng"])
-        if run.device.type == "cuda" and state["cuda_rng"] is not None:
-            torch.cuda.set_rng_state(state["cuda_rng"])
-        (run.folder / "result.json").unlink(missing_ok=True)
-        cut_curves(run.folder, run.progress.event_sizes)  # later points will be logged again
-
-
-# Stopping
-
-
-def stop_signals() -> list[int]:
-    """With those for a closed terminal, unless under nohup, and for Windows' Ctrl-Break."""
-    others = [getattr(signal, name) for name in ("SIGHUP", "SIGBREAK") if hasattr(signal, name)]
-    heard = [number for number in others if signal.getsignal(number) != signal.SIG_IGN]
-    return [signal.SIGINT, signal.SIGTERM, *heard]
-
-
-class Rewind(NamedTuple):
-    """What puts a run back to its last whole state."""
-
-    rng: Tensor
-    part: Any
-    state: Any
-
-
-class Stop(threading.local):
-    """A signal ends the run at once where it can be rewound, and otherwise after its update."""
-
-    number, time, is_saving = 0, math.inf, False
-    rewind: Rewind | None = None
-
-    def listen(self, stack: ExitStack) -> None:
-        vars(self).clear()
-        stack.callback(vars(self).clear)
-        if threading.current_thread() is threading.main_thread():
-            for number in stop_signals():
-                stack.callback(signal.signal, number, signal.signal(number, self.request))
-
-    def request(self, number: int, frame: object) -> None:
-        if not self.number:
-            self.number, self.time = number, time.perf_counter()
-            with suppress(OSError):  # not print, which the signal may have interrupted
-                os.write(2, b"\nStopping, and saving first. Ctrl-C again stops without saving.\n")
-            if self.rewind:
-                self.exit()
-        elif time.perf_counter() > self.time + 1:  # `timeout` and `make` pass one Ctrl-C on twice
-            if number == signal.SIGINT or (number == signal.SIGTERM and not self.is_saving):
-                self.number = number
-                self.exit()
-
-    def exit(self) -> NoReturn:
-        raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)
-
-
-STOP = Stop()
-
-
-@contextmanager
-def rewindable(part: Any = None) -> Iterator[None]:
-    """Inside, envs run, and only `part` changes. Its state_dict must be one that stays as it is."""
-    STOP.rewind = Rewind(torch.get_rng_state(), part, part and part.state_dict())
-    if STOP.number:
-        STOP.exit()
-    yield
-    STOP.rewind = None  # after an exception it stays, for Run.__exit__
-
-
-class Output:
-    """A stream that falls silent once it cannot be written, so that a dead pipe costs no run."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream or open(os.devnull, "w")
-
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self.stream, name)
-        return partial(self.attempt, method) if name in ("write", "flush") else method
-
-    def attempt(self, method: Callable[..., Any], *text: str) -> Any:
-        try:
-            return method(*text)
-        except OSError:
-            with suppress(OSError), open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self.stream.fileno())
-
-
-# The run
-
-
-@contextmanager
-def open_run(args: Args, make_workers: Callable[[Args], Any] | None = None) -> Iterator["Run"]:
-    """Its folder is first touched by Run.start, so a mistake before that leaves nothing behind."""
-    check_args(args)
-    outputs: list[Any] = [Output(sys.stdout), Output(sys.stderr)]
-    with redirect_stdout(outputs[0]), redirect_stderr(outputs[1]), ExitStack() as stack:
-        workers = stack.enter_context(closing(make_workers(args))) if make_workers else None
-        run = stack.push(Run(args, set_up_torch(args)))
-        seed_globals(args.seed, 0)
-        run.env, run.workers = check_env(args), workers
-        yield run
-
-
-class Run(ExitStack):
-    """Counts a run's steps, and calls on its curves, evaluator and checkpoints when it is time."""
-
-    env: Env  # closed: it tells the spaces
-    workers: Any
-    stride = 1  # the steps that the loop last asked room for
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.device, self.folder = args, device, run_folder(args)
-        self.progress, self.clock, self.request_stop = Progress(), time.perf_counter(), STOP.request
-        self.unseen_keys = list(args.log_info)
+    def __init__(self, args: Args, cleanup: ExitStack, device: torch.device) -> None:
+        self.args, self.cleanup, self.device = args, cleanup, device
+        self.definition = Definition(args)
+        self.folder = self.definition.folder
         if args.track:
-            import_extra("wandb", "--track")
+            import_extra("wandb", "wandb")
+        seed_globals(args.seed, 0)
+        self.env = cleanup.enter_context(closing(Env(args)))
+        check_settings(args, self.env)
+        check_env(args, self.env)
 
-    def __enter__(self) -> Self:
-        """Take the folder. If its run has finished, `result` is set, and there is no more room."""
-        with ExitStack() as unless_refused:
-            unless_refused.callback(lock_folder(self.folder).close)
-            self.result = check_folder(self.args, self.folder)
-            self.push(unless_refused.pop_all())
-        if self.result:
-            self.report(self.result)
-        return self
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        rewind, STOP.rewind = STOP.rewind, None
-        with ExitStack() as stack:
-            stack.callback(super().__exit__, kind, error, traceback)
-            if error is None or not hasattr(self, "bar"):
-                return
-            if rewind:
-                self.checkpoints.save(rewind)
-                self.bar.close()
-                advice = "add --resume to continue"
-                advice = advice if self.args.checkpoint_secs else "only its policy is saved"
-                say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-            if STOP.number:  # which may also have ended a worker or a simulator
-                STOP.exit()
-            if isinstance(error, RunError) or (rewind and isinstance(error, SystemExit)):
-                cause = error if isinstance(error, RunError) else "the env called sys.exit"
-                raise RunError(f"{cause}; the run stopped after step {self.steps}") from error
+        self.parts: dict[str, Any] = {}
+        self.record: State = {}  # what config.json says of the experiment
+        self.result: State = {}
+        self.snapshot: State = {}  # of what changes while envs play, from before they did
+        self.progress, self.recent_obs = Progress(), deque[np.ndarray](maxlen=64)
+        self.clock, self.next_save = time.perf_counter(), math.inf
+        self.signal, self.is_whole, self.plays_in_torch = 0, True, False
 
     @property
     def steps(self) -> int:
         return self.progress.steps
 
-    def start(self, make_policy: Callable[[Any], Any], **parts: Any) -> None:
-        """Open the run. Checkpoints hold `parts`: anything with state_dict and load_state_dict."""
+    def start(self, **parts: object) -> None:
+        """Take the folder. Checkpoints hold `parts`, which have state_dict and load_state_dict."""
         args, folder = self.args, self.folder
-        if not hasattr(self, "result"):
-            self.__enter__()
-        if self.result:
+        self.parts = parts
+        lock_folder(folder, self.cleanup)
+        before = check_folder(args, folder)
+        if before and (result := find_result(args, before)):
+            self.result = result
             return
-        self.evaluator = Evaluator(self, make_policy, parts["agent"])
-        self.checkpoints = Checkpoints(self, parts)
-        if args.resume and self.checkpoints.path.exists():
-            self.checkpoints.load()
+        if before and (folder / "checkpoint.pt").exists():
+            self.load_checkpoint()
         else:
-            clear_folder(args, folder)
-            point_to_neighbour(args, folder)
-        write_config(args, folder, self.device)
-        self.env_record = load(folder / "config.json")["env"]
-        self.curves = self.enter_context(closing(Curves(args, folder, self.steps)))
-        place = "the GPU" if self.device.type == "cuda" else "the CPU"
-        place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
-        say(f"Training on {place} from step {self.steps:,}, in {folder}")
-        pause = 0.5 if sys.stderr.isatty() else 30  # keeps log files short
-        style: dict[str, Any] = {"unit": "step", "unit_scale": True, "mininterval": pause}
-        self.bar = self.enter_context(
-            tqdm(total=args.total_time_steps, initial=self.steps, **style)
+            clear_folder(args, self.definition)
+            before = {}
+        # Later points are logged again. A TensorBoard that is watching would stall on a removed file.
+        for file in folder.glob(EVENT_FILES):
+            os.truncate(file, min(self.progress.event_sizes.get(file.name, 0), file.stat().st_size))
+        self.record = record_experiment(args, self.definition, before, self.steps)
+        self.record.pop("result", None)
+        self.record["mujoco_versions"] = sorted(
+            {*before.get("mujoco_versions", []), mujoco.__version__}
         )
-        STOP.listen(self)
-        self.lap()
-        self.evaluate_if_due()  # one that a stop cut short
+        write_config(args, folder, self.record, self.device)
 
-    def has_room_for(self, steps: int) -> bool:
-        self.stride, goal = steps, self.args.reward_stop
-        latest = self.progress.evaluations[-2:]
-        if goal is not None and len(latest) == 2 and all(mean >= goal for _, mean, _ in latest):
+        self.curves = Curves(args, folder, self.steps, self.record["hash"])
+        self.cleanup.callback(self.curves.close)
+        place = "the GPU" if self.device.type == "cuda" else "the CPU"
+        if args.cuda and not torch.cuda.is_available():
+            place += " (no GPU found)"
+        say(f"Training on {place} from step {self.steps:,}, in {folder}")
+        pause = 0.5 if os.isatty(2) else 30  # keeps log files short
+        self.bar = tqdm(
+            total=args.total_time_steps,
+            initial=self.steps,
+            unit="step",
+            unit_scale=True,
+            mininterval=pause,
+        )
+        self.cleanup.callback(self.bar.close)
+
+        self.take_snapshot()
+        self.next_save = time.perf_counter() + (args.checkpoint_secs or math.inf)
+        if threading.current_thread() is threading.main_thread():
+            for number in stop_signals():
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+        self.cleanup.push(self.save_if_stopped)
+
+    def goes_on(self, steps: int) -> bool:
+        """Evaluate and save, if it is time to. Then tell whether so many more steps fit."""
+        if self.result:
             return False
-        return not self.result and self.steps + steps <= self.args.total_time_steps
+        self.bar.update(self.steps - self.bar.n)
+        if self.steps + steps > self.args.total_time_steps:
+            return False
+        every, evaluations = self.args.eval_every, self.progress.evaluations
+        latest = evaluations[-1][0] if evaluations else 0
+        if every and self.steps // every > latest // every:
+            self.evaluate()
+        if time.perf_counter() >= self.next_save:
+            self.save_checkpoint()
+        self.lap()
+        goal = self.args.reward_stop
+        return (
+            goal is None
+            or len(evaluations) < 2
+            or min(evaluations[-2][1], evaluations[-1][1]) < goal
+        )
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """The run changes only in here, and a signal waits. Anywhere else it can be saved at once."""
+        self.is_whole = False
+        yield
+        self.is_whole = True  # not after an exception, which leaves the last checkpoint
+        if self.signal:
+            self.stop()
 
     def advance(
-        self, steps: int, episodes: Sequence[Episode], figures: dict[str, float], warm_up: bool
+        self,
+        steps: int,
+        obs: np.ndarray,
+        episodes: list[Episode],
+        metrics: dict[str, float],
+        warm_up: bool,
     ) -> None:
-        """Count and log some steps. Then evaluate, save or stop, if it is time to."""
-        progress = self.progress
-        for tag, value in figures.items():
+        """Count and log the steps that have just been learned from. It ends a `changing` block."""
+        for tag, value in metrics.items():
             if tag.startswith("losses/") and not math.isfinite(value):
-                raise RunError(f"{tag} is {value}: try a lower learning rate")
+                raise RunError(
+                    f"{tag} is {value} after step {self.steps}: try a lower learning rate"
+                )
+        progress, seconds = self.progress, self.lap()
         progress.steps += steps
-        self.log_episodes(episodes)
-        seconds = self.lap()
         if not warm_up:
             progress.steady_steps += steps
             progress.steady_seconds += seconds
-        if figures:
-            self.log(figures | {"charts/SPS": self.speed()}, self.steps)
-        self.bar.update(self.steps - self.bar.n)
-        if self.has_room_for(self.stride):  # `finish` saves before the last evaluation
-            self.evaluate_if_due()
-        self.curves.file.flush()
-        self.stop_if_asked()
-        if self.clock >= self.checkpoints.due:
-            self.save_checkpoint()
-
-    def log(self, figures: dict[str, float], step: int) -> None:
-        self.curves.log(figures, step)
-
-    def log_episodes(self, episodes: Sequence[Episode]) -> None:
-        recent = self.progress.episodes
-        for episode in episodes:
-            (step, score, length), info = episode, getattr(episode, "info", {})
-            metrics = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.log(metrics | {f"info/{key}": value for key, value in info.items()}, step)
-            while self.unseen_keys:
-                if (key := self.unseen_keys.pop()) not in info:
-                    say(f"--log_info {key}: the first episode's last info has no such number.")
-            recent.append([step, score])
-            while recent[0][0] <= 0.9 * step:
-                del recent[0]
+        for step, score, length, info in episodes:
+            about = {"charts/episodic_return": score, "charts/episodic_length": length}
+            self.curves.log(about | {f"info/{key}": value for key, value in info.items()}, step)
+            progress.episodes.append((step, score))
+        while progress.episodes and progress.episodes[0][0] <= 0.9 * self.steps:
+            progress.episodes.popleft()
         if episodes:
-            average = np.mean([score for _, score in recent[-20:]])
+            average = sum(episode.score for episode in episodes) / len(episodes)
             self.bar.set_postfix_str(f"return {average:,.1f}", refresh=False)
+        if metrics:
+            self.curves.log(metrics | {"charts/SPS": progress.speed}, self.steps)
+        rows = obs.reshape(-1, self.env.obs_size)
+        self.recent_obs.extend(rows[:: math.ceil(len(rows) / 64)].copy())
+        self.take_snapshot()
+
+    def take_snapshot(self) -> None:
+        self.snapshot = {"collector": self.parts["collector"].state_dict()}
+        self.snapshot["rng"] = torch.get_rng_state()
 
     def lap(self) -> float:
         before, self.clock = self.clock, time.perf_counter()
         self.progress.seconds += self.clock - before
         return self.clock - before
 
-    def speed(self) -> float:
-        return self.progress.steady_steps / max(self.progress.steady_seconds, 1e-9)
-
-    def evaluate_if_due(self) -> None:
-        every, evaluations = self.args.eval_every, self.progress.evaluations
-        if every and self.steps // every > (evaluations[-1][0] if evaluations else 0) // every:
-            self.evaluate()
+    def policy(self, agent: Agent) -> Policy:
+        """The agent as it is now, to play on the CPU."""
+        if description := describe(agent, self.env, self.recent_obs):
+            return partial(act_in_numpy, description)
+        if not self.plays_in_torch:
+            say("This agent plays through torch, which is slower. rl-play will need --use_script.")
+        self.plays_in_torch = True
+        return partial(act_in_torch, copy.deepcopy(agent).cpu().eval())
 
     def evaluate(self) -> None:
-        self.evaluator.evaluate()
-        self.lap()
+        args, evaluations = self.args, self.progress.evaluations
+        if not evaluations:  # so that no policy file is ever left without a checkpoint
+            self.save_checkpoint()
+        with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            env = self.env  # made at the start: a new one would read files that have been edited
+            if self.definition.env_is_unchanged():
+                env = stack.enter_context(closing(Env(args)))
+            env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
+            measured = evaluate(args, env, self.policy(self.parts["agent"]))
+        means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}
+        mean, names = means["eval/episodic_return"], ["policy.pt"]
+        if all(mean > earlier for _, earlier, _ in evaluations):
+            names.append("best_policy.pt")
+        if args.keep_policies:
+            names.append(f"policies/step_{self.steps}.pt")
+        with self.changing():
+            self.curves.log(means, self.steps)
+            evaluations.append((self.steps, mean, float(np.std(measured["episodic_return"]))))
+            self.save_policy(names)
+
+    def save_policy(self, names: list[str]) -> None:
+        args, agent, evaluations = self.args, self.parts["agent"], self.progress.evaluations
+        content = describe(agent, self.env, self.recent_obs)
+        content |= {"format": 1, "algorithm": ALGORITHM, "steps": self.steps, "env_id": args.env_id}
+        content |= {"agent": agent.state_dict(), "script": self.record["script"]}
+        content["settings"] = {name: getattr(args, name) for name in SHAPING_FLAGS}
+        content |= {
+            "env_kwargs": json.dumps(self.record["args"]["env_kwargs"]),
+            "env": self.record["env"],
+        }
+        content["env_state"] = self.snapshot["collector"]["envs"][0]["env_state"]
+        content["wrappers"] = [type(layer).__name__ for layer in self.env.layers[:-1]]
+        if evaluations and evaluations[-1][0] == self.steps:
+            content |= {"eval_return": evaluations[-1][1], "eval_episodes": args.eval_episodes}
+        for name in names:
+            write(self.folder / name, content)
 
     def save_checkpoint(self) -> None:
-        self.checkpoints.save()
-        self.lap()
+        start, every = time.perf_counter(), self.args.checkpoint_secs
+        with self.changing():
+            if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
+                raise RunError("the weights are NaN or infinite: try a lower learning rate")
+            if every:
+                events = self.folder.glob(EVENT_FILES)
+                self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
+                state = {
+                    name: x.state_dict() for name, x in self.parts.items() if name != "collector"
+                }
+                state |= {
+                    "format": FORMAT,
+                    "algorithm": ALGORITHM,
+                    "progress": asdict(self.progress),
+                }
+                state["recent_obs"] = np.array(self.recent_obs)
+                state["cuda_rng"] = (
+                    torch.cuda.get_rng_state() if self.device.type == "cuda" else None
+                )
+                write(self.folder / "checkpoint.pt", state | self.snapshot)
+            self.save_policy(["policy.pt"])
+        end = time.perf_counter()
+        self.next_save = end + max(every or math.inf, 50 * (end - start))  # under 2% of the time
 
-    def stop_if_asked(self) -> None:
-        if STOP.number:
-            with rewindable():  # which raises, and __exit__ saves
-                pass
+    def load_checkpoint(self) -> None:
+        path = self.folder / "checkpoint.pt"
+        state = load(path, "format", "progress")
+        if state["format"] < FORMAT:
+            command = shlex.join(["rl-runs", str(self.folder), "--upgrade"])
+            raise RunError(f"{path} is from an earlier release: first run {command}")
+        for name, part in self.parts.items():
+            if name not in state:
+                raise RunError(f"{path} is no checkpoint of this script: it has no {name}")
+            restore(part, state.pop(name), str(path))
+        self.progress = Progress(**state["progress"])
+        self.progress.episodes = deque(self.progress.episodes)
+        self.recent_obs.extend(state["recent_obs"].numpy())
+        torch.set_rng_state(state["rng"])
+        if self.device.type == "cuda" and state["cuda_rng"] is not None:
+            torch.cuda.set_rng_state(state["cuda_rng"])
 
-    def finish(self) -> dict[str, Any]:
-        if self.result:
-            return self.result
+    def on_signal(self, number: int, frame: object) -> None:
+        if not self.signal:  # a second one must not interrupt the save
+            self.signal = number
+            if self.is_whole:
+                self.stop()
+
+    def stop(self) -> NoReturn:
+        raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
+
+    def save_if_stopped(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None or self.result or not self.is_whole:
+            return
+        try:
+            self.save_checkpoint()
+        finally:  # after a signal, a save ends by raising it again
+            if self.is_whole:
+                advice = (
+                    "add --resume to continue"
+                    if self.args.checkpoint_secs
+                    else "only its policy is saved"
+                )
+                say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
+        if isinstance(error, SystemExit):
+            raise RunError("the env called sys.exit") from error
+
+    def finish(self) -> State:
+        if not self.result:
+            self.write_result()
+        say(
+            f"Evaluation return {self.result['eval_return']:,.1f} after {self.result['steps']:,} steps."
+        )
+        say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
+        return self.result
+
+    def write_result(self) -> None:
         progress = self.progress
         if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
-            self.save_checkpoint()  # an env may crash the process
+            if progress.evaluations:  # an env may crash the process; a first evaluation saves too
+                self.save_checkpoint()
             self.evaluate()
+        self.lap()
         self.save_checkpoint()
-        self.curves.file.flush()
-        scores = [score for step, score in progress.episodes if step > 0.9 * self.steps]
-        scores = scores or [score for _, score in progress.episodes]
-        result = {
-            "steps": self.steps,
-            "seconds": progress.seconds,
-            "sps": self.speed(),
-            "train_return": float(np.mean(scores)) if scores else None,
-            "eval_return": progress.evaluations[-1][1],
-            "eval_std": progress.evaluations[-1][2],
-        }
-        write_text(self.folder / "result.json", json.dumps(result, indent=2) + "\n")
+        scores = [score for _, score in progress.episodes]
+        with self.changing():
+            self.result = {"steps": self.steps, "seconds": progress.seconds, "sps": progress.speed}
+            self.result["train_return"] = float(np.mean(scores)) if scores else None
+            _, self.result["eval_return"], self.result["eval_std"] = progress.evaluations[-1]
+            write(self.folder / "result.json", self.result)
         self.bar.total = self.steps
         self.bar.close()
-        self.stop_if_asked()
-        self.report(result)
-        return result
-
-    def report(self, result: dict[str, Any]) -> None:
-        say(f"Evaluation return {result['eval_return']:,.1f} after {result['steps']:,} steps.")
-        say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
 
 
 # The command line
+
+
+def convert(value: Any, kind: Any, low: float, high: float) -> object:
+    """What typed words, or a Python value, mean. A ValueError says what was expected."""
+    origin, inner, word = get_origin(kind), get_args(kind), str(value).lower()
+    if origin is UnionType:
+        return None if word == "none" else convert(value, inner[0], low, high)
+    if origin is tuple:
+        words = re.findall(r"[^\s,()[\]]+", " ".join(map(str, np.ravel(value))))
+        return tuple(convert(each, inner[0], low, high) for each in words)
+    if origin is Literal or kind is bool:
+        truth = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+        choices = truth if kind is bool else {choice: choice for choice in inner}
+        if word not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return choices[word]
+    if origin is dict:
+        with suppress(ValueError, TypeError):
+            content = json.loads(value) if isinstance(value, str) else copy.deepcopy(value)
+            if json.dumps(content).startswith("{"):
+                return content
+        raise ValueError("""a JSON object, such as '{"size": 0.5, "noisy": false}'""")
+    if kind in (int, float):
+        with suppress(ValueError):
+            if low <= (number := float(word)) <= high and kind(number) == number:
+                return kind(number)
+        whole = "whole " if kind is int else ""
+        raise ValueError(f"a {whole}number from {low:g} to {high:g}")
+    return kind(value)
+
+
+def read_setting(setting: Field, value: object) -> object:
+    try:
+        return convert(value, setting.type, *setting.metadata.get("range", (-1e15, 1e15)))
+    except ValueError as error:
+        raise RunError(f"--{setting.name} must be {error}, not {value!r}") from None
+
+
+def default_flags(given: State) -> State:
+    defaults = {}
+    for setting in fields(Args):
+        about = setting.metadata
+        defaults[setting.name] = about.get("default", setting.default)
+        if given.get("tuned") and about.get("tuned") is not None:
+            defaults[setting.name] = about["tuned"]
+    return defaults
+
+
+def read_settings(args: Args, typed: list[str] | None) -> list[str]:
+    """Check the given settings, and return their names.
+
+    The others come from the run to resume, from --init_from or from the defaults, in that order.
+    """
+    given = {}
+    for setting in fields(args):
+        if getattr(args, setting.name) is not setting.default:
+            given[setting.name] = read_setting(setting, getattr(args, setting.name))
+    flags, config = dict(given), Path(str(given.get("run_dir")), "config.json").expanduser()
+    typed = list(given) if typed is None else typed
+    if given.get("resume") and given.get("run_dir") and config.exists():
+        if (stored := load(config, "algorithm", "args"))["algorithm"] == ALGORITHM:
+            flags = stored["args"] | {"overwrite": False} | given
+            typed = typed + stored.get("typed", [])
+    if flags.get("init_from") and find_source(flags).is_file():
+        shaped = load(find_source(flags)).get("settings", {})
+        flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
+    flags = default_flags(flags) | flags
+    for setting in fields(args):
+        setattr(args, setting.name, read_setting(setting, flags[setting.name]))
+    if args.env_id not in gym.registry:
+        by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
+        args.env_id = by_lower_case.get(args.env_id.lower(), args.env_id)
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # an installed command does not look here by itself
+    return sorted(set(typed))
 
 
 class Parser(argparse.ArgumentParser):
@@ -2618,123 +2418,58 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> Parser:
-    """A flag for each field of Args. It gathers words, which `convert` turns into values."""
+    """A flag for each field of Args. It only gathers words, which Args reads."""
+
+    def show(value: object) -> str:
+        return " ".join(map(str, np.ravel(np.array(value, object)))) or "unset"
+
     layout = argparse.RawDescriptionHelpFormatter
     parser = Parser(usage="%(prog)s [flags]", description=__doc__, formatter_class=layout)
     parser.allow_abbrev, parser.argument_default = False, argparse.SUPPRESS
-    group: Any = parser
-    defaults = asdict(Args())
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e3 is taken for a flag
+    add, defaults = parser.add_argument, default_flags({})
     for setting in fields(Args):
-        name, kind, default = setting.name, setting.type, defaults[setting.name]
-        if setting.metadata.get("group"):
-            group = parser.add_argument_group(setting.metadata["group"])
-        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
-        shown = "unset" if shown in (None, "") else shown
-        text = f"{setting.metadata.get('text', '')} (default: {shown})"
-        options: dict[str, Any] = {"metavar": "X", "help": text.replace("%", "%%")}
+        name, kind, about = setting.name, setting.type, setting.metadata
+        if about.get("group"):
+            add = parser.add_argument_group(about["group"]).add_argument
+        tuned = "" if about.get("tuned") is None else f"; tuned: {show(about['tuned'])}"
+        text = f"{about.get('text', '')} (default: {show(defaults[name])}{tuned})"
+        options: State = {"metavar": "X", "help": text.replace("%", "%%")}
         if kind is bool:
             options |= {"metavar": "True|False", "nargs": "?", "const": "true"}
-            negation = {"action": "store_const", "const": "false", "help": argparse.SUPPRESS}
-            group.add_argument(f"--no_{name}", dest=name, **negation)
+            add(
+                f"--no_{name}",
+                dest=name,
+                action="store_const",
+                const="false",
+                help=argparse.SUPPRESS,
+            )
         elif get_origin(kind) is tuple:
             options["nargs"] = "+"
         elif get_origin(kind) is Literal:
             options["metavar"] = "|".join(get_args(kind))
         aliases = ["--total_timesteps"] if name == "total_time_steps" else []
-        group.add_argument(f"--{name}", *aliases, **options)
+        add(f"--{name}", *aliases, **options)
     return parser
 
 
-def convert(text: Any, kind: Any, low: float, high: float) -> Any:
-    """The value that a user's words mean. A ValueError says what was expected."""
-    origin, inner = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return None if str(text).lower() == "none" else convert(text, inner[0], low, high)
-    if origin is tuple:
-        words = re.split(r"[\s,]+", " ".join(text).strip("[](), "))
-        return tuple(convert(word, inner[0], low, high) for word in words)
-    if origin is Literal or kind is bool:
-        truth = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
-        choices = truth if kind is bool else {choice: choice for choice in inner}
-        if text.lower() not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return choices[text.lower()]
-    if origin is dict:
-        with suppress(ValueError):
-            if isinstance(value := json.loads(text), dict):
-                return value
-        raise ValueError("""a JSON object, such as '{"size": 0.5, "noisy": false}'""")
-    if kind in (int, float):
-        with suppress(ValueError):
-            if low <= (number := float(text)) <= high and kind(number) == number:
-                return kind(number)
-        raise ValueError(f"a {'whole ' * (kind is int)}number from {low:g} to {high:g}")
-    return kind(text)
-
-
-def read_setting(setting: Any, text: Any) -> Any:
-    low, high = (setting.metadata.get(*end) for end in (("low", -1e15), ("high", 1e15)))
-    text = re.sub(r"^ (?=-\.?\d)", "", text) if isinstance(text, str) else text
-    try:
-        return convert(text, setting.type, low, high)
-    except ValueError as error:
-        raise RunError(f"--{setting.name} must be {error}, not {text!r}") from None
-
-
-def check_args(args: Args) -> None:
-    """Settings that come from Python are read as if they had been typed."""
-    for setting in (each for each in fields(args) if each.metadata):
-        value, kind = getattr(args, setting.name), get_origin(setting.type) or setting.type
-        if value is None and kind in (str, bool):
-            setattr(args, setting.name, kind())
-        elif kind is tuple:
-            words = list(map(str, np.ravel(value)))
-            setattr(args, setting.name, read_setting(setting, words) if words else ())
-        elif not (kind is dict and isinstance(value, dict)):
-            setattr(args, setting.name, read_setting(setting, str(value)))
-
-
 def parse_args(argv: Sequence[str] | None = None) -> Args:
+    def with_underscores(name: re.Match[str]) -> str:
+        return name[0].lower().replace("-", "_")
+
     words = sys.argv[1:] if argv is None else map(str, argv)
-    words = [re.sub(r"(?<=^--)[\w-]+", lambda m: m[0].lower().replace("-", "_"), w) for w in words]
-    words = [re.sub(r"^(?=-\.?\d)", " ", word) for word in words]  # argparse takes -1e3 for a flag
-    given, unknown = build_parser().parse_known_args(words)
-    settings = {setting.name: setting for setting in fields(Args)}
-    if unknown:
-        nearest = difflib.get_close_matches(unknown[0].split("=")[0].lstrip("-"), settings, n=1)
-        advice = f"did you mean --{nearest[0]}?" if nearest else "see --help"
-        raise RunError(f"{unknown[0]} is not a flag: {advice}")
-    values = {name: read_setting(settings[name], text) for name, text in vars(given).items()}
-    if "env_id" in values and values["env_id"] not in gym.registry:
-        by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
-        values["env_id"] = by_lower_case.get(values["env_id"].lower(), values["env_id"])
-    stored, typed = stored_flags(values)
-    args = Args(**stored | values)
-    vars(args)["typed"] = {*values, *typed}
-    return args
-
-
-def stored_flags(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """For --resume --run_dir: the run's own flags, and which of them were typed."""
-    file = Path(values.get("run_dir", "")).expanduser() / "config.json"
-    if not (values.get("resume") and values.get("run_dir") and file.exists()):
-        return {}, []
-    if (config := load(file)).get("algorithm") != ALGORITHM:  # which check_folder will say
-        return {}, []
-    names = config["args"].keys() & vars(Args()).keys() - {"overwrite"}
-    stored = {name: config["args"][name] for name in names}
-    stored = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
-    return stored, config.get("typed", [])
+    words = [re.sub(r"(?<=^--)[\w-]+", with_underscores, word) for word in words]
+    return Args(**vars(build_parser().parse_args(words)))
 
 
 def main() -> None:
     try:
         train(parse_args())
     except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        if isinstance(error, RunError) or (isinstance(error, OSError) and not is_from_user(error)):
+        cause = " ".join(str(error).split())
+        if isinstance(error, RunError):
             sys.exit(f"error: {cause}")
-        if is_out_of_memory(error) and not is_from_user(error):
+        if is_out_of_memory(error):
             sys.exit(f"error: out of memory: lower the buffer's or the networks' size ({cause})")
         raise
     except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal
