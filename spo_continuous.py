@@ -18,6 +18,7 @@ back. The method is `spo_objective`, the whole loss is `compute_loss`, and the l
 import argparse
 import ast
 import copy
+import errno
 import hashlib
 import importlib.util
 import inspect
@@ -47,7 +48,7 @@ from functools import cache, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from types import UnionType
-from typing import IO, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -74,12 +75,7 @@ State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists 
 
 
 def flag(
-    default: object,
-    text: str,
-    low: float = 0,
-    high: float = 1e15,
-    group: str = "",
-    tuned: object = None,
+    default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "", tuned: Any = None
 ) -> Any:
     """A setting with its help text and its range. `group` starts a new section of --help."""
     about = {"default": default, "tuned": tuned, "text": text, "group": group}
@@ -611,7 +607,7 @@ NUMPY_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 def describe_network(moments: Moments, network: nn.Module) -> State:
     layers = []
-    for layer in network.children():
+    for layer in (module for module in network.modules() if not list(module.children())):
         weights = {name: to_numpy(each).copy() for name, each in layer.named_parameters()}
         layers.append({"kind": type(layer).__name__.lower(), **weights})
     mean, std = to_numpy(moments.mean.float()), to_numpy(moments.std.float())
@@ -645,25 +641,17 @@ def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray
     return torch.cat([agent.act(*row) for row in rows]).numpy()
 
 
-def acts_as_described(
-    agent: Agent, description: State, env: "Env", real: Iterable[np.ndarray]
-) -> bool:
-    """On real observations and on wide random ones. In float64, no edit passes for rounding."""
-    network, rng = description["networks"][0], np.random.default_rng(0)
-    spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
-    obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real])
-    noise = rng.standard_normal((len(obs), env.action_size))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        exact = copy.deepcopy(agent).cpu().double().eval()
-        expected = exact.act(torch.tensor(obs), torch.tensor(noise)).numpy()
-    return np.allclose(act_in_numpy(description, obs, noise), expected, rtol=1e-5, atol=1e-5)
-
-
-def describe(agent: Agent, env: "Env", real: Iterable[np.ndarray]) -> State:
+def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
     """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise."""
-    with suppress(Exception):  # an edited agent can fail to fit in any way
-        description = describe_actor(agent, env)
-        if acts_as_described(agent, description, env, real):
+    with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        description, rng = describe_actor(agent, env), np.random.default_rng(0)
+        network = description["networks"][0]
+        spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
+        obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real_obs])
+        noise = rng.standard_normal((len(obs), env.action_size))
+        exact = copy.deepcopy(agent).cpu().double().eval()  # so that no edit passes for rounding
+        expected = exact.act(torch.tensor(obs), torch.tensor(noise)).numpy()
+        if np.allclose(act_in_numpy(description, obs, noise), expected, rtol=1e-5, atol=1e-5):
             return description
     return {}
 
@@ -678,10 +666,11 @@ def make_env(args: Args) -> gym.Env:
     try:
         return gym.make(args.env_id, **kwargs)
     except Exception as error:
-        is_missing = isinstance(error, gym.error.Error | ModuleNotFoundError)
-        if args.env_id.count(":") == 1 and not is_missing:  # it may be in the user's own code
+        cause = f"{type(error).__name__}: {error}"
+        is_plain = isinstance(error, gym.error.Error | ModuleNotFoundError) or "keyword" in cause
+        if args.env_id.count(":") == 1 and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
-        raise RunError(f"cannot make --env_id {args.env_id}: {error}") from error
+        raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
 
 def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
@@ -709,9 +698,7 @@ class Env:
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
         while isinstance(self.layers[-1], gym.Wrapper):
             self.layers.append(self.layers[-1].env)
-        self.stateful = [
-            each for each in self.layers if {"state_dict", "load_state_dict"} <= set(dir(each))
-        ]
+        self.stateful = [x for x in self.layers if {"state_dict", "load_state_dict"} <= {*dir(x)}]
 
     def reset(self, seed: int) -> None:
         self.length, self.score = 0, 0.0
@@ -734,9 +721,7 @@ class Env:
     def observe(self, obs: object) -> None:
         try:
             flat = obs if type(self.obs_space) is Box else gym.spaces.flatten(self.obs_space, obs)
-            self.obs = np.array(flat, np.float32).reshape(
-                self.obs_size
-            )  # the env may reuse its own
+            self.obs = np.array(flat, np.float32).reshape(self.obs_size)  # envs reuse theirs
         except (ValueError, TypeError, LookupError) as error:
             raise RunError(f"an observation does not fit {self.obs_space}: {error}") from error
         if not (math.isfinite(self.score) and math.isfinite(np.vdot(self.obs, self.obs))):
@@ -799,10 +784,6 @@ class Episode(NamedTuple):
     info: dict[str, float]
 
 
-def say_not_exact(cause: str) -> None:
-    say(f"{cause}: resuming is not exact. An env with a curriculum needs state_dict.")
-
-
 class TrainingEnv(Env):
     """An env that is saved as its episode's actions, and restored by replaying them."""
 
@@ -850,7 +831,7 @@ class TrainingEnv(Env):
                 break
         repeats = self.length == state["length"] and np.array_equal(self.obs, state["obs"])
         if not repeats or abs(self.score - state["score"]) > 0:
-            say_not_exact(f"The latest episode of env {self.index} does not repeat")
+            say(f"The latest episode of env {self.index} does not repeat: resuming is not exact.")
             self.score = state["score"]
         return repeats
 
@@ -881,46 +862,50 @@ def restore_envs(envs: list[TrainingEnv], states: list[State]) -> None:
         env.load_state_dict(states[env.index])
 
 
-def check_env(args: Args, env: Env) -> None:
-    """Refuse an env that breaks Gymnasium's contract, and tell of one that ignores its seed."""
+def check_env(args: Args, env: Env) -> list[np.ndarray]:
+    """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
     if any(isinstance(layer, NormalizeObservation | NormalizeReward) for layer in env.layers):
-        raise RunError(
-            f"{args.env_id} has a normalising wrapper, whose moments no policy file holds: leave "
-            "it out, and use --norm_obs or --norm_reward"
-        )
+        raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
     except TypeError:
-        raise RunError(f"{args.env_id}'s reset must take the keywords seed and options") from None
-    state, actions = env.get_state(), np.random.default_rng(0).uniform(-1, 1, (5, env.action_size))
+        raise RunError("the env's reset must take the keywords seed and options") from None
     start = own.reset(seed=2**31)
     if not isinstance(start, tuple | list) or len(start) != 2:
-        raise RunError(f"{args.env_id}'s reset must return (observation, info)")
-    outcome = own.step(to_env_action(env.action_space, actions[0]))
-    if len(outcome) != 5 or np.size(outcome[1]) != 1 or not isinstance(outcome[4], Mapping):
-        raise RunError(
-            f"{args.env_id}'s step must return (observation, reward, terminated, truncated, info), "
-            "with one number as the reward and a dict as the info"
-        )
-    if first_steps(env, state, actions) != first_steps(env, state, actions):
+        raise RunError("the env's reset must return (observation, info)")
+    outcome = own.step(to_env_action(env.action_space, np.zeros(env.action_size)))
+    if len(outcome) != 5:
+        raise RunError("its step must return (observation, reward, terminated, truncated, info)")
+    if np.size(outcome[1]) != 1:
+        raise RunError("the env's reward must be one number")
+
+    # A curriculum changes an env's second episode too, but a new env then follows its seed.
+    first, again = first_steps(args, [2**31, 2**31])
+    if first != again and (
+        first_steps(args, [2**31]) != [first] or first_steps(args, [2**31 + 1]) == [first]
+    ):
         say(
             f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
-            "resume exactly: draw from self.np_random, after super().reset(seed=seed), and give "
-            "a curriculum a state_dict."
+            "resume exactly: draw from self.np_random, after super().reset(seed=seed)."
         )
+    return [np.float32(obs) for obs, _ in first]
 
 
-def first_steps(env: Env, state: list[Any], actions: np.ndarray) -> list[float]:
-    env.set_state(state)
-    env.reset(2**31)
-    seen = env.obs.tolist()
-    for action in actions:
-        obs, reward, _, ended, _ = env.step(action)
-        seen += [*obs.tolist(), reward]
-        if ended:
-            break
-    return seen
+def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], float]]]:
+    """Observations and rewards of a new env, from each seed in turn, with the same actions."""
+    episodes = []
+    with closing(Env(args)) as env:
+        for seed in seeds:
+            env.reset(seed)
+            seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
+            while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
+                obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
+                seen.append((obs.tolist(), reward))
+            if not isinstance(info, Mapping):
+                raise RunError(f"the env's step must return a dict as its info, not {info!r}")
+            episodes.append(seen)
+    return episodes
 
 
 def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
@@ -963,7 +948,7 @@ class Workers:
             theirs.close()  # so that a worker's death reads as the end of its pipe
 
     def map(self, function: Callable[..., object], jobs: Sequence[tuple]) -> list[Any]:
-        """`function(envs, *job)` for each job. Worker i takes job i, and the next when it is free."""
+        """`function(envs, *job)` for each job. Worker i takes job i, then any that is left."""
         if not self.processes:
             return [function(self.own_envs(), *job) for job in jobs]
         waiting, free = deque(enumerate(jobs)), deque(self.processes)
@@ -1094,41 +1079,25 @@ def set_up_torch(args: Args) -> torch.device:
 # Files
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        cause: BaseException = error
-        while cause.__context__ and not isinstance(cause, OSError):  # torch.save buries it
-            cause = cause.__context__
-        raise RunError(f"cannot write {path}: {cause}") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file to write, which takes the place of `path` only once it is whole."""
+def write(path: Path, content: bytes | State) -> None:
+    """The new file takes the place of the old one only once it is whole."""
     temporary = path.with_name(path.name + ".partial")
     try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with temporary.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-    finally:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            if isinstance(content, bytes):
+                file.write(content)
+            elif path.suffix == ".json":
+                file.write(json.dumps(content, indent=2).encode() + b"\n")
+            else:
+                torch.save(map_arrays(content, lambda array: torch.as_tensor(array).cpu()), file)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:
         temporary.unlink(missing_ok=True)
-
-
-def write(path: Path, content: bytes | State) -> None:
-    with replacing(path) as file:
-        if isinstance(content, bytes):
-            file.write(content)
-        elif path.suffix == ".json":
-            file.write(json.dumps(content, indent=2).encode() + b"\n")
-        else:
-            torch.save(map_arrays(content, lambda array: torch.as_tensor(array).cpu()), file)
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save buries it
+        raise RunError(f"cannot write {path}: {cause or error}") from error
 
 
 def map_arrays(value: Any, function: Callable[[Any], object]) -> Any:
@@ -1154,22 +1123,16 @@ def load(path: Path, *needed: str) -> State:
             content = torch.load(path, map_location="cpu", weights_only=True)
         is_newer = content.get("format", 0) > FORMAT
     except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise RunError(f"{path} is cut off, damaged or not a run's file") from error
+        cause = str(error).partition(". ")[0]
+        raise RunError(f"{path} is cut off, damaged or not a run's file ({cause})") from error
     if is_newer:
         raise RunError(f"{path} has format {content['format']}: it needs a newer script")
     if missing := [key for key in needed if key not in content]:
-        raise RunError(f"{path} is damaged or not a run's file: it has no {missing[0]}")
+        raise RunError(f"{path} is not the file that is needed here: it has no {missing[0]}")
     return content
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_typed or "can't allocate memory" in str(error)
-
-
-def restore(part: Any, state: State, source: str) -> None:
+def restore(part: Any, state: State, source: Path) -> None:
     try:
         part.load_state_dict(state)
     except RuntimeError as error:
@@ -1218,23 +1181,20 @@ def safe_name(text: str) -> str:
 def find_modules(name: str, found: dict[str, Path]) -> None:
     """Add a module of the user's, its packages, and all of theirs that these name. Nothing runs."""
     parts = name.split(".")
-    if not parts[0].isidentifier() or parts[0] in {
-        "__main__",
-        "runtools",
-        *sys.stdlib_module_names,
-    }:
+    if parts[0] in {"", "__main__", "runtools", *sys.stdlib_module_names}:
         return
     spec = importlib.util.find_spec(parts[0])
-    homes = spec and (spec.submodule_search_locations or [spec.origin or ""])
-    for root in (Path(home).parent for home in homes or []):
-        if {"site-packages", "dist-packages"} & set(root.parts):
-            continue
-        for stem in accumulate(parts, "{}/{}".format):
-            for place in f"{stem}.py", f"{stem}/__init__.py":
-                if place not in found and (root / place).is_file():
-                    found[place] = (root / place).resolve()
-                    for other in named_modules(found[place], place.split("/")[:-1]):
-                        find_modules(other, found)
+    if spec is None:
+        return
+    root = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
+    if {"site-packages", "dist-packages"} & set(root.parts):
+        return
+    for stem in accumulate(parts, "{}/{}".format):
+        for place in f"{stem}.py", f"{stem}/__init__.py":
+            if place not in found and (root / place).is_file():
+                found[place] = (root / place).resolve()
+                for other in named_modules(found[place], package=place.split("/")[:-1]):
+                    find_modules(other, found)
 
 
 def named_modules(file: Path, package: list[str]) -> Iterator[str]:
@@ -1244,35 +1204,26 @@ def named_modules(file: Path, package: list[str]) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             above = package[: len(package) + 1 - node.level] if node.level else []
-            for alias in node.names:
-                yield ".".join(filter(None, [*above, node.module, alias.name]))
+            yield from (".".join(filter(None, [*above, node.module, x.name])) for x in node.names)
         elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+:\S+", str(node.value)):
             yield str(node.value).partition(":")[0]
 
 
-def named_files(args: Args) -> list[Path]:
-    names = FILE_NAME.findall(json.dumps(args.env_kwargs, sort_keys=True))
-    return [Path(json.loads(name)).expanduser() for name in names]
-
-
-def find_env_files(args: Args) -> dict[str, Path]:
-    """The user's modules, models and config files, by the places of their copies."""
-    module, files = args.env_id.rpartition(":")[0], dict[str, Path]()
-    if not module and (spec := gym.registry.get(args.env_id)):  # a program may have registered it
+def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
+    """The user's modules, and the models and config files `named`, by their copies' places."""
+    module, files = env_id.rpartition(":")[0], dict[str, Path]()
+    if not module and (spec := gym.registry.get(env_id)):  # a program may have registered it
         module = getattr(spec.entry_point, "__module__", str(spec.entry_point).partition(":")[0])
     find_modules(module, files)
-    for number, file in enumerate(map(Path.absolute, named_files(args))):
-        if not file.is_file():
-            continue
-        try:
-            model = [Path(os.path.normpath(x)) for x in mujoco.mju_getXMLDependencies(str(file))]
-        except mujoco.FatalError:  # it is no model
-            files[f"config-{number}/{file.name}"] = file
-            continue
-        root = os.path.commonpath([each.parent for each in model])
-        for each in filter(Path.is_file, model):
-            files[f"model-{number}/{each.relative_to(root).as_posix()}"] = each
-    return files
+    for number, file in enumerate(named):
+        kind, needed = "config", [file]
+        with suppress(OSError, mujoco.FatalError):  # the env will say what is wrong with it
+            if re.search(rb"<mujoco|<robot", file.read_bytes()):
+                read = mujoco.mju_getXMLDependencies(str(file))
+                kind, needed = "model", [Path(os.path.normpath(each)) for each in read]
+        root = os.path.commonpath([each.parent for each in needed])
+        files |= {f"{kind}-{number}/{each.relative_to(root).as_posix()}": each for each in needed}
+    return {place: file for place, file in files.items() if file.is_file()}
 
 
 def find_source(flags: State) -> Path:
@@ -1281,47 +1232,40 @@ def find_source(flags: State) -> Path:
     if flags.get("resume") and flags.get("run_dir") and own_copy.is_file():
         return own_copy
     path = Path(flags["init_from"]).expanduser()
-    return path / "policy.pt" if path.is_dir() else path
+    if not (path.is_file() or (path / "policy.pt").is_file()):
+        raise RunError(f"--init_from {path} is neither a policy file nor a run folder with one")
+    return path if path.is_file() else path / "policy.pt"
 
 
 SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "norm_obs"  # come with --init_from
-INITIAL_FLAGS = {"init_log_std": "log_std"}  # set these weights, even after --init_from
 
 
 class Definition:
     """The script, the learning settings, and the contents of the files that they name."""
 
     def __init__(self, args: Args) -> None:
-        self.env_files = find_env_files(args)
-        self.contents = {place: file.read_bytes() for place, file in self.env_files.items()}
+        names = FILE_NAME.findall(json.dumps(args.env_kwargs, sort_keys=True))
+        named = [Path(json.loads(name)).expanduser().absolute() for name in names]
+        self.files = find_env_files(args.env_id, named)
+        self.contents = {place: file.read_bytes() for place, file in self.files.items()}
         by_folder = [(os.path.dirname(place), digest(x)) for place, x in self.contents.items()]
         self.env_hash = digest(sorted(by_folder))
+        self.source = find_source(asdict(args)).read_bytes() if args.init_from else b""
 
-        self.source, self.source_bytes = find_source(asdict(args)), b""
-        if args.init_from:
-            if not self.source.is_file():
-                raise RunError(f"--init_from {args.init_from} is no policy file, and holds none")
-            self.source_bytes = self.source.read_bytes()
-
-        settings = learning_settings(args)
-        self.name = args.exp_name
+        settings, self.name = learning_settings(args), args.exp_name
         usual = default_flags(settings) | {"env_id": args.env_id, "seed": args.seed}
         for name, value in settings.items():
             if value != usual[name]:
                 self.name += f",{name}={safe_name(str(value).replace(', ', '_'))}"
-
-        settings |= {"seed": None, "init_from": digest(self.source_bytes)} | {
-            "kept": kept_weights(args)
-        }
-        built_in = [str(file) for file in named_files(args) if not file.is_file()]
+        settings |= {"seed": None, "init_from": digest(self.source), "kept": kept_weights(args)}
+        built_in = [name for name, file in zip(names, named, strict=True) if not file.is_file()]
         self.hash = digest(SCRIPT, without_file_names(settings), built_in, self.env_hash)
-        experiment = f"{safe_name(self.name)}-{self.hash}"
-        usual_folder = Path("runs", safe_name(args.env_id), experiment, f"seed_{args.seed}")
-        self.folder = Path(args.run_dir or usual_folder).expanduser()
+        experiment = Path("runs", safe_name(args.env_id), f"{safe_name(self.name)}-{self.hash}")
+        self.folder = Path(args.run_dir or experiment / f"seed_{args.seed}").expanduser()
 
     def env_is_unchanged(self) -> bool:
-        files = self.env_files.items()
-        return all(x.is_file() and x.read_bytes() == self.contents[place] for place, x in files)
+        now = {place: file.read_bytes() for place, file in self.files.items() if file.is_file()}
+        return now == self.contents
 
 
 def run_folder(args: Args) -> Path:
@@ -1329,34 +1273,29 @@ def run_folder(args: Args) -> Path:
 
 
 def kept_weights(args: Args) -> list[str]:
-    """Those that a given flag sets, in place of --init_from."""
-    usual = default_flags(asdict(args))
-    given = {
-        name for name in INITIAL_FLAGS if name in args.typed or getattr(args, name) != usual[name]
-    }
-    return [INITIAL_FLAGS[name] for name in given if args.init_from]
+    """Those that a given --init_log_std sets, in place of --init_from."""
+    is_usual = args.init_log_std == default_flags(asdict(args))["init_log_std"]
+    return ["log_std"] if args.init_from and ("init_log_std" in args.typed or not is_usual) else []
 
 
 def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
     """--init_from. The agent then acts as the source did, or the run is refused."""
     if not args.init_from or (args.resume and (run.folder / "checkpoint.pt").exists()):
         return
-    path = run.definition.source
+    path = find_source(asdict(args))
     source = load(path, "agent", "env_id")
     for name, theirs in source.get("settings", {}).items():
-        ours = getattr(args, name, theirs)
-        if digest(theirs) != digest(ours):
+        if digest(theirs) != digest(ours := getattr(args, name, theirs)):
             raise RunError(f"{path} was trained with --{name} {theirs}, not {ours}")
-    kept = {name: agent.state_dict()[name].clone() for name in kept_weights(args)}
-    restore(agent, source["agent"], str(path))
-    if "networks" in source and not acts_as_described(
-        agent, map_arrays(source, to_numpy), run.env, []
-    ):
-        raise RunError(
-            f"{path} would not act as it did: give the flags that shaped its actor and normaliser "
-            "(--activation, --norm_obs)"
-        )
-    agent.load_state_dict(kept, strict=False)
+    kept = {name: agent.state_dict()[name] for name in kept_weights(args)}
+    restore(agent, source["agent"] | kept, path)
+    if "networks" in source and how_it_acts(describe(agent, run.env, [])) != how_it_acts(source):
+        raise RunError(f"{path} would act otherwise: give its --activation, --norm_obs")
+
+
+def how_it_acts(policy: State) -> object:
+    kinds = [head["kind"] for head in policy.get("heads", [])]
+    return kinds, map_arrays(policy.get("networks"), lambda array: array.tolist())
 
 
 # The run folder
@@ -1369,20 +1308,19 @@ def find_files(folder: Path, patterns: list[str]) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
-def lock_folder(folder: Path, cleanup: ExitStack) -> None:
+def lock(file: Path, cleanup: ExitStack) -> bool:
     """SQLite's lock is the portable one in the standard library. It ends with the process."""
+    with suppress(sqlite3.Error):
+        database = cleanup.enter_context(closing(sqlite3.connect(file, timeout=0.2)))
+        database.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        return True
+    return False
 
-    def lock(file: Path, stack: ExitStack) -> bool:
-        with suppress(sqlite3.Error):
-            database = stack.enter_context(closing(sqlite3.connect(file, timeout=0.2)))
-            database.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-            return True
-        return False
 
-    with writing(folder), ExitStack() as trial:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
-            scratch = trial.enter_context(tempfile.TemporaryDirectory(dir=folder))
+def take_folder(folder: Path, cleanup: ExitStack) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as trial:
             if lock(Path(scratch, ".lock"), trial):
                 raise RunError(f"another process is training in {folder}: choose another --run_dir")
 
@@ -1395,10 +1333,7 @@ def check_folder(args: Args, folder: Path) -> State:
         return {}
     config = load(folder / "config.json", "format", "algorithm", "args")
     if args.resume == args.overwrite:
-        raise RunError(
-            f"{folder} already holds a run: add one of --resume (to continue it), --overwrite "
-            "(to replace it) or another --exp_name or --run_dir"
-        )
+        raise RunError(f"{folder} holds a run: add either --resume, --overwrite or an --exp_name")
     if args.overwrite:
         return {}
     if config["algorithm"] != ALGORITHM:
@@ -1407,12 +1342,10 @@ def check_folder(args: Args, folder: Path) -> State:
         before = config["args"].get(name, value)
         if name != "total_time_steps" and without_file_names(before) != without_file_names(value):
             raise RunError(f"--resume cannot change --{name} from {before} to {value}")
-    result = None
-    if (folder / "result.json").exists():
-        result = load(folder / "result.json", "steps", "eval_return")
-    if any(result == each["result"] for each in config.get("earlier", [])):
-        result = None  # it was reached with a smaller budget
-    return config | {"result": result}
+    file = folder / "result.json"
+    result = load(file, "steps", "eval_return") if file.exists() else None
+    is_earlier = result in [each["result"] for each in config.get("earlier", [])]
+    return config | {"result": None if is_earlier else result}
 
 
 def find_result(args: Args, config: State) -> State:
@@ -1431,12 +1364,9 @@ def clear_folder(args: Args, definition: Definition) -> None:
     """For a start from step 0. Weights go only where --overwrite asks for that."""
     folder = definition.folder
     if args.resume and find_files(folder, RUN_FILES):
-        raise RunError(
-            f"{folder} has no checkpoint to go on from: start a new run with --init_from, or "
-            "replace this one with --overwrite"
-        )
+        raise RunError(f"{folder} has no checkpoint: use it in --init_from, or --overwrite it")
     if args.init_from:  # first, since its source may be one of the files that go
-        write(folder / "init_from.pt", definition.source_bytes)
+        write(folder / "init_from.pt", definition.source)
     elif args.overwrite:
         (folder / "init_from.pt").unlink(missing_ok=True)
     for file in find_files(folder, [*RUN_FILES, "script-????????.py"]):
@@ -1444,50 +1374,36 @@ def clear_folder(args: Args, definition: Definition) -> None:
 
 
 def record_experiment(args: Args, definition: Definition, before: State, steps: int) -> State:
-    """Copy what defines the run, and return the part of config.json that says what it is."""
-    folder, script, copies = (
-        definition.folder,
-        f"script-{digest(SCRIPT)}.py",
-        f"env-{definition.env_hash}",
-    )
-    if before and before["definition"] == definition.hash:
-        bookkeeping = {name: value for name, value in asdict(args).items() if name in BOOKKEEPING}
-        return before | {"args": before["args"] | bookkeeping}
+    """Copy what defines the run into its folder, and return what config.json says of that."""
+    folder, script = definition.folder, f"script-{digest(SCRIPT)}.py"
+    env = {"folder": f"env-{definition.env_hash}", "hash": definition.env_hash}
     write(folder / script, SCRIPT.encode())
     for place, content in definition.contents.items():
-        if not place.startswith("config-"):  # it may hold a password
-            write(folder / copies / place, content)
-    files = {place: str(file) for place, file in definition.env_files.items()}
-    record: State = {
-        "name": definition.name,
-        "hash": definition.hash,
-        "definition": definition.hash,
-    }
-    record |= {"script": script, "args": asdict(args), "cwd": os.getcwd(), "earlier": []}
-    record["env"] = {
-        "folder": copies,
-        "hash": definition.env_hash if files else None,
-        "files": files,
-    }
-    if before:  # it goes on as another experiment
-        record["hash"] = digest(before["hash"], steps, definition.hash)
-        record["earlier"] = [*before["earlier"], before | {"changed_at": steps, "earlier": []}]
+        if not place.startswith("config-"):  # which may hold a password
+            write(folder / env["folder"] / place, content)
+    config: State = {"format": FORMAT, "algorithm": ALGORITHM, "name": definition.name}
+    config |= {"hash": definition.hash, "definition": definition.hash, "script": script}
+    config |= {"args": asdict(args), "cwd": os.getcwd(), "earlier": []}
+    config["env"] = env | {"files": {place: str(file) for place, file in definition.files.items()}}
+    if before:  # it goes on as another experiment, and keeps what the earlier one reached
+        config["hash"] = digest(before["hash"], steps, definition.hash)
+        config["earlier"] = [*before["earlier"], before | {"changed_at": steps, "earlier": []}]
         if before["result"]:
             write(folder / f"policies/step_{steps}.pt", (folder / "policy.pt").read_bytes())
-    return record
+    return config
 
 
-def write_config(args: Args, folder: Path, record: State, device: torch.device) -> None:
-    commit = None
-    with suppress(OSError, subprocess.CalledProcessError):
-        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "HEAD"]
-        commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
+def record_start(args: Args, device: torch.device, before: State) -> State:
+    """What config.json says of the latest start."""
     versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    config = {"format": FORMAT, "algorithm": ALGORITHM} | record
-    config |= {"typed": args.typed, "git_commit": commit}
-    config["versions"] = versions | {"python": sys.version.split()[0]}
-    config["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
-    write(folder / "config.json", config)
+    about: State = {"typed": args.typed, "versions": versions | {"python": sys.version.split()[0]}}
+    about["mujoco_versions"] = sorted({mujoco.__version__, *before.get("mujoco_versions", [])})
+    about["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    with suppress(OSError, subprocess.CalledProcessError):
+        git = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--verify", "--quiet", "HEAD"]
+        commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL)
+        return about | {"git_commit": commit.strip()}
+    return about | {"git_commit": None}
 
 
 class Curves:
@@ -1495,13 +1411,12 @@ class Curves:
 
     def __init__(self, args: Args, folder: Path, steps: int, experiment: str) -> None:
         # Records are written directly: SummaryWriter costs several times as much for each point.
-        self.path = folder / f"events.out.tfevents.{time.time_ns()}"
-        self.file = RecordWriter(self.path.open("wb", buffering=0))
+        path = folder / f"events.out.tfevents.{time.time_ns()}"
+        self.file = RecordWriter(path.open("wb", buffering=0))
         self.write(file_version="brain.Event:2")
+        start = SessionLog(status=SessionLog.START)
         for _ in range(2):  # TensorBoard forgets the points from here on, but not at a first START
-            self.write(
-                step=steps + 1 if steps else 0, session_log=SessionLog(status=SessionLog.START)
-            )
+            self.write(step=steps + 1 if steps else 0, session_log=start)
         rows = "".join(f"\n|{name}|`{value}`|" for name, value in asdict(args).items())
         self.write(summary=text_summary("hyperparameters", "|flag|value|\n|-|-|" + rows))
         self.tracker = None
@@ -1513,8 +1428,7 @@ class Curves:
             self.tracker.define_metric("*", step_metric="global_step")
 
     def write(self, **content: object) -> None:
-        with writing(self.path):
-            self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
+        self.file.write(Event(wall_time=time.time(), **content).SerializeToString())
 
     def log(self, metrics: dict[str, float], step: int) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
@@ -1536,16 +1450,10 @@ class Progress:
     steps: int = 0
     seconds: float = 0.0
     steady_steps: int = 0  # without start-up, warm-up, evaluation and saving
-    steady_seconds: float = 0.0
-    episodes: deque[tuple[int, float]] = field(
-        default_factory=deque
-    )  # step, return: the last tenth
+    steady_seconds: float = 1e-9
+    episodes: deque[tuple[int, float]] = field(default_factory=deque)  # step, return: last tenth
     evaluations: list[tuple[int, float, float]] = field(default_factory=list)  # step, mean, std
     event_sizes: dict[str, int] = field(default_factory=dict)  # at the checkpoint
-
-    @property
-    def speed(self) -> float:
-        return self.steady_steps / max(self.steady_seconds, 1e-9)
 
 
 class Run:
@@ -1563,15 +1471,13 @@ class Run:
         seed_globals(args.seed, 0)
         self.env = cleanup.enter_context(closing(Env(args)))
         check_settings(args, self.env)
-        check_env(args, self.env)
-
-        self.parts: dict[str, Any] = {}
-        self.record: State = {}  # what config.json says of the experiment
+        self.recent_obs = deque(check_env(args, self.env), maxlen=64)
+        self.parts: State = {}
+        self.config: State = {}
         self.result: State = {}
         self.snapshot: State = {}  # of what changes while envs play, from before they did
-        self.progress, self.recent_obs = Progress(), deque[np.ndarray](maxlen=64)
-        self.clock, self.next_save = time.perf_counter(), math.inf
-        self.signal, self.is_whole, self.plays_in_torch = 0, True, False
+        self.progress, self.clock, self.next_save = Progress(), time.perf_counter(), math.inf
+        self.signal, self.is_whole, self.say_once = 0, True, cache(say)
 
     @property
     def steps(self) -> int:
@@ -1579,42 +1485,34 @@ class Run:
 
     def start(self, **parts: object) -> None:
         """Take the folder. Checkpoints hold `parts`, which have state_dict and load_state_dict."""
-        args, folder = self.args, self.folder
-        self.parts = parts
-        lock_folder(folder, self.cleanup)
+        args, folder, self.parts = self.args, self.folder, parts
+        take_folder(folder, self.cleanup)
         before = check_folder(args, folder)
-        if before and (result := find_result(args, before)):
-            self.result = result
+        self.result = find_result(args, before) if before else {}
+        if self.result:
             return
         if before and (folder / "checkpoint.pt").exists():
             self.load_checkpoint()
         else:
             clear_folder(args, self.definition)
             before = {}
-        # Later points are logged again. A TensorBoard that is watching would stall on a removed file.
-        for file in folder.glob(EVENT_FILES):
+        for file in folder.glob(EVENT_FILES):  # a watching TensorBoard stalls on a removed file
             os.truncate(file, min(self.progress.event_sizes.get(file.name, 0), file.stat().st_size))
-        self.record = record_experiment(args, self.definition, before, self.steps)
-        self.record.pop("result", None)
-        self.record["mujoco_versions"] = sorted(
-            {*before.get("mujoco_versions", []), mujoco.__version__}
-        )
-        write_config(args, folder, self.record, self.device)
+        if before.get("definition") == self.definition.hash:
+            self.config = {key: value for key, value in before.items() if key != "result"}
+            self.config["args"] |= {x: getattr(args, x) for x in asdict(args) if x in BOOKKEEPING}
+        else:
+            self.config = record_experiment(args, self.definition, before, self.steps)
+        write(folder / "config.json", self.config | record_start(args, self.device, before))
 
-        self.curves = Curves(args, folder, self.steps, self.record["hash"])
+        self.curves = Curves(args, folder, self.steps, self.config["hash"])
         self.cleanup.callback(self.curves.close)
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
-        if args.cuda and not torch.cuda.is_available():
-            place += " (no GPU found)"
+        place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
-        pause = 0.5 if os.isatty(2) else 30  # keeps log files short
-        self.bar = tqdm(
-            total=args.total_time_steps,
-            initial=self.steps,
-            unit="step",
-            unit_scale=True,
-            mininterval=pause,
-        )
+        style: State = {"unit": "step", "unit_scale": True, "disable": sys.stderr is None}
+        style["mininterval"] = 0.5 if os.isatty(2) else 30  # keeps log files short
+        self.bar = tqdm(total=args.total_time_steps, initial=self.steps, **style)
         self.cleanup.callback(self.bar.close)
 
         self.take_snapshot()
@@ -1625,49 +1523,36 @@ class Run:
         self.cleanup.push(self.save_if_stopped)
 
     def goes_on(self, steps: int) -> bool:
-        """Evaluate and save, if it is time to. Then tell whether so many more steps fit."""
-        if self.result:
+        """Whether so many more steps are to come. It evaluates and saves first, if that is due."""
+        args, evaluations = self.args, self.progress.evaluations
+        if self.result or self.steps + steps > args.total_time_steps:
             return False
         self.bar.update(self.steps - self.bar.n)
-        if self.steps + steps > self.args.total_time_steps:
-            return False
-        every, evaluations = self.args.eval_every, self.progress.evaluations
         latest = evaluations[-1][0] if evaluations else 0
-        if every and self.steps // every > latest // every:
+        if args.eval_every and self.steps // args.eval_every > latest // args.eval_every:
             self.evaluate()
         if time.perf_counter() >= self.next_save:
             self.save_checkpoint()
         self.lap()
-        goal = self.args.reward_stop
-        return (
-            goal is None
-            or len(evaluations) < 2
-            or min(evaluations[-2][1], evaluations[-1][1]) < goal
-        )
+        means = [mean for _, mean, _ in evaluations[-2:]]
+        return args.reward_stop is None or len(means) < 2 or min(means) < args.reward_stop
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """The run changes only in here, and a signal waits. Anywhere else it can be saved at once."""
+        """The run changes only in here, and a signal waits. Anywhere else, it can be saved."""
         self.is_whole = False
         yield
-        self.is_whole = True  # not after an exception, which leaves the last checkpoint
+        self.is_whole = True  # not after an exception, which leaves the last checkpoint as it is
         if self.signal:
             self.stop()
 
     def advance(
-        self,
-        steps: int,
-        obs: np.ndarray,
-        episodes: list[Episode],
-        metrics: dict[str, float],
-        warm_up: bool,
+        self, steps: int, obs: np.ndarray, episodes: list[Episode], metrics: State, warm_up: bool
     ) -> None:
-        """Count and log the steps that have just been learned from. It ends a `changing` block."""
+        """Count and log the steps that were just learned from, at the end of a `changing` block."""
         for tag, value in metrics.items():
             if tag.startswith("losses/") and not math.isfinite(value):
-                raise RunError(
-                    f"{tag} is {value} after step {self.steps}: try a lower learning rate"
-                )
+                raise RunError(f"{tag} is {value} at step {self.steps}: try a lower learning rate")
         progress, seconds = self.progress, self.lap()
         progress.steps += steps
         if not warm_up:
@@ -1676,21 +1561,20 @@ class Run:
         for step, score, length, info in episodes:
             about = {"charts/episodic_return": score, "charts/episodic_length": length}
             self.curves.log(about | {f"info/{key}": value for key, value in info.items()}, step)
+            self.bar.set_postfix_str(f"return {score:,.1f}", refresh=False)
             progress.episodes.append((step, score))
         while progress.episodes and progress.episodes[0][0] <= 0.9 * self.steps:
             progress.episodes.popleft()
-        if episodes:
-            average = sum(episode.score for episode in episodes) / len(episodes)
-            self.bar.set_postfix_str(f"return {average:,.1f}", refresh=False)
         if metrics:
-            self.curves.log(metrics | {"charts/SPS": progress.speed}, self.steps)
+            speed = progress.steady_steps / progress.steady_seconds
+            self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
         rows = obs.reshape(-1, self.env.obs_size)
         self.recent_obs.extend(rows[:: math.ceil(len(rows) / 64)].copy())
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
-        self.snapshot = {"collector": self.parts["collector"].state_dict()}
-        self.snapshot["rng"] = torch.get_rng_state()
+        collector = self.parts["collector"].state_dict()
+        self.snapshot = {"collector": collector, "rng": torch.get_rng_state()}
 
     def lap(self) -> float:
         before, self.clock = self.clock, time.perf_counter()
@@ -1701,9 +1585,7 @@ class Run:
         """The agent as it is now, to play on the CPU."""
         if description := describe(agent, self.env, self.recent_obs):
             return partial(act_in_numpy, description)
-        if not self.plays_in_torch:
-            say("This agent plays through torch, which is slower. rl-play will need --use_script.")
-        self.plays_in_torch = True
+        self.say_once("This agent plays through torch, which is slower. Use rl-play --use_script.")
         return partial(act_in_torch, copy.deepcopy(agent).cpu().eval())
 
     def evaluate(self) -> None:
@@ -1718,34 +1600,32 @@ class Run:
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
             measured = evaluate(args, env, self.policy(self.parts["agent"]))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}
-        mean, names = means["eval/episodic_return"], ["policy.pt"]
-        if all(mean > earlier for _, earlier, _ in evaluations):
-            names.append("best_policy.pt")
-        if args.keep_policies:
-            names.append(f"policies/step_{self.steps}.pt")
+        mean, std = means["eval/episodic_return"], float(np.std(measured["episodic_return"]))
         with self.changing():
             self.curves.log(means, self.steps)
-            evaluations.append((self.steps, mean, float(np.std(measured["episodic_return"]))))
-            self.save_policy(names)
+            is_best = all(mean > earlier for _, earlier, _ in evaluations)
+            evaluations.append((self.steps, mean, std))
+            self.save_policy("policy.pt")
+            if is_best:
+                self.save_policy("best_policy.pt")
+            if args.keep_policies:
+                self.save_policy(f"policies/step_{self.steps}.pt")
 
-    def save_policy(self, names: list[str]) -> None:
+    def save_policy(self, name: str) -> None:
         args, agent, evaluations = self.args, self.parts["agent"], self.progress.evaluations
         content = describe(agent, self.env, self.recent_obs)
         content |= {"format": 1, "algorithm": ALGORITHM, "steps": self.steps, "env_id": args.env_id}
-        content |= {"agent": agent.state_dict(), "script": self.record["script"]}
+        content |= {"agent": agent.state_dict(), "script": self.config["script"]}
         content["settings"] = {name: getattr(args, name) for name in SHAPING_FLAGS}
-        content |= {
-            "env_kwargs": json.dumps(self.record["args"]["env_kwargs"]),
-            "env": self.record["env"],
-        }
+        content["env"] = self.config["env"]
+        content["env_kwargs"] = json.dumps(self.config["args"]["env_kwargs"])
         content["env_state"] = self.snapshot["collector"]["envs"][0]["env_state"]
         content["wrappers"] = [type(layer).__name__ for layer in self.env.layers[:-1]]
         if evaluations and evaluations[-1][0] == self.steps:
             content |= {"eval_return": evaluations[-1][1], "eval_episodes": args.eval_episodes}
-        for name in names:
-            write(self.folder / name, content)
+        write(self.folder / name, content)
 
-    def save_checkpoint(self) -> None:
+    def save_checkpoint(self, message: str = "") -> None:
         start, every = time.perf_counter(), self.args.checkpoint_secs
         with self.changing():
             if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
@@ -1753,20 +1633,15 @@ class Run:
             if every:
                 events = self.folder.glob(EVENT_FILES)
                 self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
-                state = {
-                    name: x.state_dict() for name, x in self.parts.items() if name != "collector"
-                }
-                state |= {
-                    "format": FORMAT,
-                    "algorithm": ALGORITHM,
-                    "progress": asdict(self.progress),
-                }
-                state["recent_obs"] = np.array(self.recent_obs)
-                state["cuda_rng"] = (
-                    torch.cuda.get_rng_state() if self.device.type == "cuda" else None
-                )
-                write(self.folder / "checkpoint.pt", state | self.snapshot)
-            self.save_policy(["policy.pt"])
+                state = {k: x.state_dict() for k, x in self.parts.items() if k not in self.snapshot}
+                state |= {"format": FORMAT, "algorithm": ALGORITHM, **self.snapshot}
+                state |= {"progress": vars(self.progress), "recent_obs": np.array(self.recent_obs)}
+                if self.device.type == "cuda":
+                    state["cuda_rng"] = torch.cuda.get_rng_state()
+                write(self.folder / "checkpoint.pt", state)
+            self.save_policy("policy.pt")
+            if message:
+                say(message)
         end = time.perf_counter()
         self.next_save = end + max(every or math.inf, 50 * (end - start))  # under 2% of the time
 
@@ -1779,12 +1654,12 @@ class Run:
         for name, part in self.parts.items():
             if name not in state:
                 raise RunError(f"{path} is no checkpoint of this script: it has no {name}")
-            restore(part, state.pop(name), str(path))
+            restore(part, state.pop(name), path)
         self.progress = Progress(**state["progress"])
         self.progress.episodes = deque(self.progress.episodes)
-        self.recent_obs.extend(state["recent_obs"].numpy())
+        self.recent_obs = deque(state["recent_obs"].numpy(), maxlen=64)
         torch.set_rng_state(state["rng"])
-        if self.device.type == "cuda" and state["cuda_rng"] is not None:
+        if self.device.type == "cuda" and "cuda_rng" in state:
             torch.cuda.set_rng_state(state["cuda_rng"])
 
     def on_signal(self, number: int, frame: object) -> None:
@@ -1797,46 +1672,32 @@ class Run:
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
     def save_if_stopped(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None or self.result or not self.is_whole:
-            return
-        try:
-            self.save_checkpoint()
-        finally:  # after a signal, a save ends by raising it again
-            if self.is_whole:
-                advice = (
-                    "add --resume to continue"
-                    if self.args.checkpoint_secs
-                    else "only its policy is saved"
-                )
-                say(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
-        if isinstance(error, SystemExit):
-            raise RunError("the env called sys.exit") from error
+        if error and self.is_whole and not self.result:
+            advice = "add --resume to go on" if self.args.checkpoint_secs else "its policy is saved"
+            self.save_checkpoint(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
+            if isinstance(error, SystemExit):  # a signal's would have been raised again by now
+                raise RunError("the env called sys.exit") from error
 
     def finish(self) -> State:
-        if not self.result:
-            self.write_result()
-        say(
-            f"Evaluation return {self.result['eval_return']:,.1f} after {self.result['steps']:,} steps."
-        )
+        progress, result = self.progress, self.result
+        if not result:
+            if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
+                self.save_checkpoint()  # an env may crash the process
+                self.evaluate()
+            self.lap()
+            self.save_checkpoint()
+            scores = [score for _, score in progress.episodes]
+            with self.changing():
+                result |= {"steps": self.steps, "seconds": progress.seconds}
+                result["sps"] = progress.steady_steps / progress.steady_seconds
+                result["train_return"] = float(np.mean(scores)) if scores else None
+                _, result["eval_return"], result["eval_std"] = progress.evaluations[-1]
+                write(self.folder / "result.json", result)
+            self.bar.total = self.bar.n = self.steps
+            self.bar.close()
+        say(f"Evaluation return {result['eval_return']:,.1f} after {result['steps']:,} steps.")
         say(f"See the finished run with: tensorboard --logdir {shlex.quote(str(self.folder))}")
-        return self.result
-
-    def write_result(self) -> None:
-        progress = self.progress
-        if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
-            if progress.evaluations:  # an env may crash the process; a first evaluation saves too
-                self.save_checkpoint()
-            self.evaluate()
-        self.lap()
-        self.save_checkpoint()
-        scores = [score for _, score in progress.episodes]
-        with self.changing():
-            self.result = {"steps": self.steps, "seconds": progress.seconds, "sps": progress.speed}
-            self.result["train_return"] = float(np.mean(scores)) if scores else None
-            _, self.result["eval_return"], self.result["eval_std"] = progress.evaluations[-1]
-            write(self.folder / "result.json", self.result)
-        self.bar.total = self.steps
-        self.bar.close()
+        return result
 
 
 # The command line
@@ -1903,7 +1764,7 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
         if (stored := load(config, "algorithm", "args"))["algorithm"] == ALGORITHM:
             flags = stored["args"] | {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
-    if flags.get("init_from") and find_source(flags).is_file():
+    if flags.get("init_from"):
         shaped = load(find_source(flags)).get("settings", {})
         flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
@@ -1942,13 +1803,7 @@ def build_parser() -> Parser:
         options: State = {"metavar": "X", "help": text.replace("%", "%%")}
         if kind is bool:
             options |= {"metavar": "True|False", "nargs": "?", "const": "true"}
-            add(
-                f"--no_{name}",
-                dest=name,
-                action="store_const",
-                const="false",
-                help=argparse.SUPPRESS,
-            )
+            add(f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
         elif get_origin(kind) is tuple:
             options["nargs"] = "+"
         elif get_origin(kind) is Literal:
@@ -1972,10 +1827,11 @@ def main() -> None:
         train(parse_args())
     except Exception as error:
         cause = " ".join(str(error).split())
-        if isinstance(error, RunError):
-            sys.exit(f"error: {cause}")
-        if is_out_of_memory(error):
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in cause:
             sys.exit(f"error: out of memory: lower the buffer's or the networks' size ({cause})")
+        in_a_file = isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC)
+        if isinstance(error, RunError) or in_a_file:
+            sys.exit(f"error: {cause}")
         raise
     except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal
         signal.signal(signal.SIGINT, signal.SIG_DFL)
