@@ -50,6 +50,8 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_or
 
 if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+with open(__file__, encoding="utf-8") as own_file:  # before them too, in case of an edit meanwhile
+    SCRIPT = own_file.read()
 
 import gymnasium as gym
 import mujoco
@@ -1585,7 +1587,6 @@ def import_extra(module: str, packages: str) -> Any:
 
 # The experiment. What defines a run is read once, and a change to it makes another experiment.
 
-SCRIPT = Path(__file__).read_text(encoding="utf-8")
 # Every other flag is a learning setting: it names the folder, and cannot change on --resume.
 BOOKKEEPING = "exp_name run_dir resume overwrite checkpoint_secs track keep_policies".split()
 BOOKKEEPING += "eval_every eval_episodes cuda cuda_graphs torch_deterministic".split()
@@ -1656,7 +1657,7 @@ def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
         with suppress(OSError, mujoco.FatalError):  # the env will say what is wrong with it
             if re.search(rb"<mujoco|<robot", file.read_bytes()):
                 read = mujoco.mju_getXMLDependencies(str(file))
-                kind, needed = "model", [Path(os.path.normpath(each)) for each in read]
+                kind, needed = "model", [file, *(Path(os.path.abspath(each)) for each in read)]
         root = os.path.commonpath([each.parent for each in needed])
         files |= {f"{kind}-{number}/{each.relative_to(root).as_posix()}": each for each in needed}
     return {place: file for place, file in files.items() if file.is_file()}
@@ -1682,7 +1683,7 @@ class Definition:
 
     def __init__(self, args: Args) -> None:
         names = FILE_NAME.findall(json.dumps(args.env_kwargs, sort_keys=True))
-        named = [Path(json.loads(name)).expanduser().absolute() for name in names]
+        named = [Path(os.path.abspath(os.path.expanduser(json.loads(name)))) for name in names]
         self.files = find_env_files(args.env_id, named)
         self.contents = {place: file.read_bytes() for place, file in self.files.items()}
         by_folder = [(os.path.dirname(place), digest(x)) for place, x in self.contents.items()]
@@ -1818,10 +1819,11 @@ def record_experiment(args: Args, definition: Definition, before: State, steps: 
     config |= {"args": asdict(args), "cwd": os.getcwd(), "earlier": []}
     config["env"] = env | {"files": {place: str(file) for place, file in definition.files.items()}}
     if before:  # it goes on as another experiment, and keeps what the earlier one reached
-        config["hash"] = digest(before["hash"], steps, definition.hash)
-        config["earlier"] = [*before["earlier"], before | {"changed_at": steps, "earlier": []}]
         if before["result"]:
             write(folder / f"policies/step_{steps}.pt", (folder / "policy.pt").read_bytes())
+            steps = before["args"]["total_time_steps"]  # alike for all seeds, wherever each ended
+        config["hash"] = digest(before["hash"], steps, definition.hash)
+        config["earlier"] = [*before["earlier"], before | {"changed_at": steps, "earlier": []}]
     return config
 
 
@@ -1924,6 +1926,9 @@ class Run:
         if self.result:
             return
         if before and (folder / "checkpoint.pt").exists():
+            if before["format"] < FORMAT:
+                command = shlex.join(["rl-runs", str(folder), "--upgrade"])
+                raise RunError(f"{folder} is from an earlier release: first run {command}")
             self.load_checkpoint()
         else:
             clear_folder(args, self.definition)
@@ -2079,13 +2084,8 @@ class Run:
 
     def load_checkpoint(self) -> None:
         path = self.folder / "checkpoint.pt"
-        state = load(path, "format", "progress")
-        if state["format"] < FORMAT:
-            command = shlex.join(["rl-runs", str(self.folder), "--upgrade"])
-            raise RunError(f"{path} is from an earlier release: first run {command}")
+        state = load(path, "progress", "recent_obs", *self.parts)
         for name, part in self.parts.items():
-            if name not in state:
-                raise RunError(f"{path} is no checkpoint of this script: it has no {name}")
             restore(part, state.pop(name), path)
         self.progress = Progress(**state["progress"])
         self.progress.episodes = deque(self.progress.episodes)

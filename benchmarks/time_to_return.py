@@ -21,7 +21,7 @@ from queue import SimpleQueue
 from statistics import median
 from typing import Any
 
-from runtools import figures
+from runtools.report import figures
 
 Curve = list[dict[str, float]]
 GOALS = {"HalfCheetah-v4": 5000, "Walker2d-v4": 2500}

@@ -9,10 +9,9 @@ from contextlib import closing
 
 import numpy as np
 
-from runtools import dataset
 from runtools.cli import Parser, run_command, whole_number
-from runtools.envs import make_env
-from runtools.play import play_episode
+from runtools.play import dataset, play_episode
+from runtools.policy.envs import make_env
 
 FIRST_SEED = 1_000_000  # evaluations count their seeds from 0, and must not have been demonstrated
 OPEN, CLOSE = 1, -1
@@ -43,7 +42,7 @@ def record(argv: Sequence[str]) -> float:
         seeds = range(FIRST_SEED, FIRST_SEED + args.episodes)
         episodes = [play_episode(env, pick_and_place, seed, None) for seed in seeds]
         folder = dataset.write_dataset(args.dataset_id, env, episodes, "scripted")
-    success = float(np.mean([bool(episode.success) for episode in episodes]))
+    success = float(np.mean([bool(episode.info["is_success"]) for episode in episodes]))
     print(f"Recorded {len(episodes)} episodes, with a success rate of {success:.2f}, in {folder}")
     return success
 

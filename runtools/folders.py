@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -42,12 +43,28 @@ def steps_done(folder: Path) -> int:
     return next(filter(None, map(last_step, files)), 0)
 
 
-def is_running(folder: Path) -> bool:
-    """A script holds SQLite's lock on this file."""
-    address = f"{(folder / '.lock').resolve().as_uri()}?mode=ro"
+def experiments(folder: Path) -> list[dict[str, Any]]:
+    """The config of each experiment that a run has been, oldest first, with its `result` or None."""
+    config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
+    earlier = config.get("earlier", [])
+    is_own = result and result not in [each["result"] for each in earlier]
+    return [*earlier, config | {"result": result if is_own else None}]
+
+
+def can_lock(file: Path, mode: str) -> bool:
     try:
+        address = f"{file.resolve().as_uri()}?mode={mode}"
         with closing(sqlite3.connect(address, timeout=0, uri=True)) as lock:
             lock.execute("PRAGMA schema_version")
     except sqlite3.Error as error:
-        return "is locked" in str(error)
-    return False
+        return "is locked" not in str(error)
+    return True
+
+
+def is_running(folder: Path) -> bool:
+    """A script holds SQLite's lock on a file. Where no file can be locked, nothing tells."""
+    if can_lock(folder / ".lock", "ro"):
+        return False
+    with suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        return can_lock(Path(scratch, ".lock"), "rwc")
+    return True

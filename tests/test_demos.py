@@ -29,7 +29,8 @@ from helpers import (
     values,
     weights,
 )
-from runtools import dataset, play
+from runtools.play import dataset
+from runtools import play
 
 CPU = torch.device("cpu")
 BITS = "--env_id toy_envs:Bits-v0 --her future --demos mine-v0"

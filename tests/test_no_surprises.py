@@ -32,7 +32,7 @@ from helpers import (
     weights,
 )
 from runtools import play, policy
-from runtools.runs import RETURN, read_groups
+from runtools.report.runs import RETURN, read_groups
 
 
 def damage(file, tensor, new):

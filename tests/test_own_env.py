@@ -34,7 +34,7 @@ from helpers import (
     weights,
 )
 from runtools import play, policy, report
-from runtools.runs import RETURN, read_groups
+from runtools.report.runs import RETURN, read_groups
 
 QUIRKY = "--env_id toy_envs:Quirky-v0"
 PAGE = (ROOT / "docs/own_env.md").read_text()

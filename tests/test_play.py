@@ -16,7 +16,8 @@ import torch
 from PIL import Image, ImageSequence
 
 from helpers import ROOT, SCRIPTS, ars, over, ppo, read, refusal, sac, spo, td3, train
-from runtools import play, policy, video
+from runtools import play, policy
+from runtools.play import video
 
 AIM = "--env_id toy_envs:Aim-v0"
 POLICIES = [

@@ -11,9 +11,10 @@ from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from helpers import curves, ppo, refusal, settings, spo, train, train_until
-from runtools import figures, report, stats, tables
+from runtools.report import figures, stats, tables
+from runtools import report
 from runtools.events import EventFiles
-from runtools.runs import RETURN, read_groups
+from runtools.report.runs import RETURN, read_groups
 
 AIM = "--env_id toy_envs:Aim-v0"
 

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from helpers import ROOT, curves, flags, has_ended, refusal, spo, train_until, wait_for, weights
-from runtools import jobs, local, sweep
+from runtools.sweep import jobs, local
+from runtools import sweep
 
 STAND_IN = """
 import pathlib, sys

@@ -1,5 +1,7 @@
 """A sweep on this machine."""
 
+import argparse
+import math
 import os
 import signal
 import subprocess
@@ -9,13 +11,28 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import compress
+from pathlib import Path
 
 from runtools.cli import Parser, ToolError, whole_number
-from runtools.jobs import Job, Progress, ask_to_stop
+from runtools.sweep.jobs import Job, Progress, ask_to_stop
+
+
+def cpu_quotas() -> Iterator[float]:
+    """In cores, of each cgroup of a container or a job that this process is inside."""
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controller, place = line.split(":", 2)
+        own = Path("/sys/fs/cgroup", controller, place.lstrip("/"))
+        for folder in own, *own.parents:
+            for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    quota, period = " ".join((folder / x).read_text() for x in names).split()
+                    yield int(quota) / int(period)
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([cores] + [math.ceil(quota) for quota in cpu_quotas() if quota > 0])
 
 
 def add_machine_flags(parser: Parser) -> None:
@@ -53,6 +70,12 @@ def plan_slots(
         raise ToolError(f"--cpus {cores_per_run} is more than the {cores} cores here")
     slots = (list(gpus) * runs_per_gpu or [""] * cores)[: min(runs, cores // (cores_per_run or 1))]
     return cores_per_run or cores // len(slots), slots
+
+
+def share_machine(args: argparse.Namespace, runs: int) -> tuple[int, list[str]]:
+    """The plan for the flags of add_machine_flags."""
+    gpus = [] if args.gpus == 0 else visible_gpus()[: args.gpus]
+    return plan_slots(runs, args.cpus, gpus, args.runs_per_gpu)
 
 
 @contextmanager

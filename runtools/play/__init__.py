@@ -6,11 +6,13 @@ rl-play policy.pt --episodes 100 --json
 
 import argparse
 import copy
+import ctypes
 import importlib
 import json
+import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,18 @@ import numpy as np
 import torch
 from tqdm import trange
 
-from runtools import dataset, video
 from runtools.cli import Parser, ToolError, need, run_command, whole_number
-from runtools.envs import USE_SCRIPT
-from runtools.export import export
+from runtools.folders import read_json
+from runtools.own_files import USE_SCRIPT, run_folder_of
+from runtools.play import dataset, video
+from runtools.play.export import export
 from runtools.policy import Policy, load
+from runtools.policy.envs import load_env_state
 
 LONGEST_EPISODE = 100_000  # as in the scripts' evaluations
+UNSEEN_SEED = (
+    2**30
+)  # above the evaluations' seeds, which chose the best policy, and below training's
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -38,12 +45,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser("rl-play", __doc__)
     add = parser.add_argument_group("policy").add_argument
     add("run", type=Path, help="a run folder or a policy file")
-    add("--best", action="store_true", help="the folder's best policy, in place of its latest")
+    add("--best", action="store_true", help="the best policy, on episodes that did not choose it")
     add("--use_script", action="store_true", help="run the folder's script, for an edited agent")
     add("--stochastic", action="store_true", help="sample actions (SPO, PPO and SAC)")
     add = parser.add_argument_group("episodes").add_argument
     add("--episodes", type=whole_number(1), help="default: as in the run's evaluations, or 10")
-    add("--seed", type=whole_number(0), default=0, help="of the first episode (default: 0)")
+    add("--seed", type=whole_number(0), help="of the first episode (default: 0; see --best)")
     add("--env_id", help="default: the policy's own")
     add("--env_kwargs", type=json_object, default={}, help="JSON, laid over the policy's own")
     add = parser.add_argument_group("output").add_argument
@@ -117,12 +124,28 @@ def play_episode(
         episode.rewards.append(float(reward.item() if isinstance(reward, np.ndarray) else reward))
         episode.terminated = bool(terminated)
         episode.truncated = bool(truncated) or len(episode.rewards) == LONGEST_EPISODE
-    episode.success = info.get("is_success", info.get("success"))
+    episode.info = info
     return episode
 
 
-def play(argv: Sequence[str]) -> dict[str, Any]:
-    args = parse(argv)
+def summarise(returns: list[float], infos: list[dict[str, Any]], keys: list[str]) -> dict[str, Any]:
+    """The returns, and the means that an evaluation takes of the episodes' last infos."""
+    result: dict[str, Any] = {}
+    for key in keys:
+        numbers = []
+        for info in infos:
+            with suppress(KeyError, TypeError, ValueError):
+                numbers.append(float(np.asarray(info[key]).item()))
+        if numbers:
+            result[key] = float(np.mean(numbers)) if np.isfinite(numbers).all() else None
+    successes = [info.get("is_success", info.get("success")) for info in infos]
+    if any(success is not None for success in successes):  # then silence is a failure
+        result["success_rate"] = float(np.mean([float(success or 0) for success in successes]))
+    scores = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns))}
+    return result | scores | {"returns": returns}
+
+
+def play_all(args: argparse.Namespace) -> dict[str, Any]:
     check_outputs(args)
     if args.use_script and args.export:
         with suppress(ImportError):  # torch's exporter imports it, which crashes after OSMesa
@@ -130,13 +153,18 @@ def play(argv: Sequence[str]) -> dict[str, Any]:
     if args.video:
         video.choose_backend()  # before a script imports MuJoCo
     policy = load(args.run, args.best, args.use_script)
-    config = (args.run if args.run.is_dir() else args.run.parent) / "config.json"
-    settings = read_settings(config) if config.exists() else {}
+    folder = args.run if args.run.is_dir() else run_folder_of(args.run)
+    config = read_json(folder / "config.json")
+    settings = config["args"] if "hash" in config else {}  # it may be another program's
+    seed = args.seed or 0
+    if args.seed is None and (args.best or args.run.name == "best_policy.pt"):
+        seed = UNSEEN_SEED
     if args.stochastic and not policy.can_sample:
         raise ToolError(f"--stochastic: a policy of {policy.algorithm} has no distribution")
     samples = args.stochastic or settings.get("stochastic_eval")
-    generator = torch.Generator().manual_seed(args.seed) if samples else None
-    options = (policy.env_kwargs if args.env_id in (None, policy.env_id) else {}) | args.env_kwargs
+    generator = torch.Generator().manual_seed(seed) if samples else None
+    is_own_env = args.env_id in (None, policy.env_id)
+    options = (policy.env_kwargs if is_own_env else {}) | args.env_kwargs
     if args.video or args.render:
         options["render_mode"] = "rgb_array" if args.video else "human"
 
@@ -144,47 +172,59 @@ def play(argv: Sequence[str]) -> dict[str, Any]:
         env = stack.enter_context(closing(policy.make_env(args.env_id or policy.env_id, **options)))
         if not args.env_id:
             check_wrappers(policy, env)
+        if is_own_env:
+            load_env_state(env, policy.env_state)
         check_fit(policy, env)
         film = args.video and video.Video(args.video, env, args.video_seconds, args.video_height)
         if film:
             stack.callback(film.close)
-        returns, successes, kept = [], [], list[dataset.Episode]()
+        returns, infos, kept = [], [], list[dataset.Episode]()
         for i in trange(args.episodes or settings.get("eval_episodes", 10), disable=None):
-            episode = play_episode(env, lambda obs: policy(obs, generator), args.seed + i, film)
+            episode = play_episode(env, lambda obs: policy(obs, generator), seed + i, film)
             returns.append(float(np.cumsum(episode.rewards)[-1]))  # in order, as the scripts add
-            successes += [] if episode.success is None else [float(episode.success)]
-            kept += [episode] if args.record or i < 10 else []
+            infos.append(dict(episode.info))
+            if args.record or i < 10:
+                kept.append(episode)
         if not np.isfinite(returns).all():
             raise ToolError("the env gave a NaN or infinite reward")
         if args.record:
-            folder = dataset.write_dataset(args.record, env, kept, policy.algorithm)
-            print(f"Recorded {len(kept)} episodes in {folder}", file=sys.stderr)
+            place = dataset.write_dataset(args.record, env, kept, policy.algorithm)
+            print(f"Recorded {len(kept)} episodes in {place}", file=sys.stderr)
         if args.export:
             export(policy, args.export, [obs for each in kept[:10] for obs in each.observations])
 
-    if not (args.seed or args.stochastic or args.env_id or args.env_kwargs):
+    if not (seed or args.stochastic or args.env_id or args.env_kwargs):
         compare_with_the_run(policy, returns)
-    mean, std = float(np.mean(returns)), float(np.std(returns))
-    result: dict[str, Any] = {"mean_return": mean, "std_return": std, "returns": returns}
-    text = f"Return {mean:,.1f} ± {std:,.1f} over {len(returns)} episodes"
-    if successes:
-        result["success_rate"] = float(np.mean(successes))
-        text += f", success rate {result['success_rate']:.2f}"
-    print(json.dumps(result) if args.json else text)
-    return result
+    return summarise(returns, infos, settings.get("log_info", []))
 
 
-def read_settings(config: Path) -> dict[str, Any]:
-    """A lone policy file may sit beside another program's config.json."""
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Whatever an env prints, from Python or from compiled code."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
     try:
-        return dict(json.loads(config.read_bytes())["args"])
-    except (ValueError, KeyError, TypeError):
-        return {}
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)  # C's buffers
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def play(argv: Sequence[str]) -> dict[str, Any]:
+    args = parse(argv)
+    with printing_to_stderr() if args.json else nullcontext():
+        result = play_all(args)
+    text = "Return {mean_return:,.1f} ± {std_return:,.1f}".format(**result)
+    text += f" over {len(result['returns'])} episodes"
+    if "success_rate" in result:
+        text += f", success rate {result['success_rate']:.2f}"
+    print(json.dumps(result) if args.json else text, flush=True)
+    return result
 
 
 def main() -> None:
     run_command(play)
-
-
-if __name__ == "__main__":
-    main()
+    os.dup2(2, 1)  # a simulator may print as the process ends

@@ -11,14 +11,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from runtools.cli import ToolError
-from runtools.folders import steps_done
+from runtools.folders import experiments, steps_done
+from runtools.sweep.snapshot import Snapshot
 
 
 @dataclass
@@ -27,38 +28,42 @@ class Job:
     flags: list[str]
     name: str
     log: Path
-    is_located: bool = False  # whether the next three are known
+    text: bytes  # of the script, when the job was planned
     folder: Path | None = None  # None for a program that cannot say: then its exit status counts
     budget: int = 0
     has_workers: bool = False
+    env_files: dict[str, Path] = field(default_factory=dict)
+    snapshot: Snapshot | None = None
     working_folder: Path | None = None
     modules: Path | None = None  # imported before any others
 
     @classmethod
-    def create(cls, script: Path, flags: list[str], name: str, logs: Path) -> "Job":
+    def create(cls, script: Path, text: bytes, flags: list[str], name: str, logs: Path) -> "Job":
         """An edited script or another flag gives another log, as it gives another run."""
-        digest = hashlib.sha256(repr([script.read_bytes(), name, flags]).encode()).hexdigest()[:8]
+        digest = hashlib.sha256(repr([text, name, flags]).encode()).hexdigest()[:8]
         stem = re.sub(r"[^\w.,=+-]+", "_", name, flags=re.ASCII)[:120]
-        return cls(script, flags, name, logs / f"{stem}-{digest}.log")
+        return cls(script, flags, name, logs / f"{stem}-{digest}.log", text)
 
     def command(self, cores: int) -> list[str]:
         machine = [f"--torch_threads={min(cores, 4)}"]
-        locate([self])
         if self.has_workers:
             machine.append(f"--num_workers={cores if cores > 1 else 0}")
         return [sys.executable, str(self.script), "--resume", *machine, *self.flags]
 
     def start(self, cores: int, gpu: str | None = None) -> subprocess.Popen[bytes]:
-        variables = os.environ | dict.fromkeys(
-            ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(cores)
-        )
-        variables |= {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-        if self.modules:
-            others = filter(None, [os.environ.get("PYTHONPATH")])
-            variables["PYTHONPATH"] = os.pathsep.join([str(self.modules), *others])
+        command, first = self.command(cores), self.modules
+        if self.snapshot and (changed := self.snapshot.changed()):
+            command[1], first = str(self.snapshot.script), self.script.parent
+            if lost := changed - self.snapshot.copied:
+                line = f"error: {min(lost)} has changed since the sweep started"
+                command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", line]
+        variables = importing_first(first)
+        variables |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(cores))
+        if gpu is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = gpu
         with self.log.open("ab") as log:
             return subprocess.Popen(
-                self.command(cores),
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -84,28 +89,50 @@ class Job:
         return min(steps_done(self.folder) / self.budget, 1) if self.folder else 0
 
     def finished(self) -> bool:
-        locate([self])
-        return (
-            self.folder / "result.json" if self.folder else self.log.with_suffix(".done")
-        ).exists()
+        if not self.folder:
+            return self.log.with_suffix(".done").exists()
+        if not (self.folder / "result.json").exists():
+            return False
+        reached = [each for each in experiments(self.folder) if each["result"] and "args" in each]
+        return any(each["args"]["total_time_steps"] == self.budget for each in reached)
 
     def note_exit(self, status: int) -> None:
         if status == 0 and not self.folder:
             self.log.with_suffix(".done").touch()
 
 
+def importing_first(folder: Path | None) -> dict[str, str]:
+    """The environment variables of a process that looks for modules there before elsewhere."""
+    if folder is None:
+        return dict(os.environ)
+    places = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(places)}
+
+
 def locate(jobs: Sequence[Job]) -> None:
     """Ask each script, once for all its jobs, where their runs will be."""
-    for script in {job.script for job in jobs if not job.is_located}:
+    for script in {job.script for job in jobs}:
         own = [job for job in jobs if job.script == script]
-        for job in own:
-            job.is_located = True
         for job, answer in zip(own, ask(script, [job.flags for job in own]), strict=False):
-            job.folder = Path(answer["folder"]).resolve() if answer["folder"] else None
-            job.budget, job.has_workers = answer["budget"], answer["has_workers"]
+            job.has_workers = answer["has_workers"]
+            if "error" not in answer:  # which the run itself will tell
+                job.folder = Path(answer["folder"]).resolve()
+                job.budget = answer["args"]["total_time_steps"]
+                job.env_files = {x: Path(file) for x, file in answer.get("files", {}).items()}
 
 
-def ask(script: Path, commands: list[list[str]]) -> list[dict[str, Any]]:
+def take_snapshots(jobs: Sequence[Job], logs: Path) -> None:
+    taken = {}
+    for job in jobs:
+        key = job.script, *job.env_files.values()
+        if key not in taken:
+            taken[key] = Snapshot(job.script, job.text, job.env_files, logs)
+        job.snapshot = taken[key]
+
+
+def ask(
+    script: Path, commands: list[list[str]], cwd: Path | None = None, modules: Path | None = None
+) -> list[dict[str, Any]]:
     """A program without our scripts' functions is not imported: that might start it."""
     try:
         names = {getattr(node, "name", "") for node in ast.parse(script.read_bytes()).body}
@@ -116,7 +143,8 @@ def ask(script: Path, commands: list[list[str]]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "questions.json")).write_text(json.dumps(commands))
         command = [sys.executable, Path(__file__).with_name("probe.py"), script, file]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        options: dict[str, Any] = {"cwd": cwd, "env": importing_first(modules), "text": True}
+        done = subprocess.run(list(map(str, command)), capture_output=True, **options)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2]
             raise ToolError(f"{script} cannot be imported: {cause}")

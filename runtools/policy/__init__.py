@@ -22,11 +22,12 @@ import torch
 from gymnasium.vector.utils import batch_space, iterate
 
 from runtools.cli import ToolError
-from runtools.envs import USE_SCRIPT, OwnFiles, make_env
-from runtools.sb3 import describe_sb3, describe_task
-from runtools.script import ScriptAgent
+from runtools.own_files import USE_SCRIPT, OwnFiles, run_folder_of
+from runtools.policy.envs import make_env
+from runtools.policy.sb3 import describe_sb3, describe_task
+from runtools.policy.script import ScriptAgent
 
-FORMAT = 1
+FORMAT, CHECKPOINT_FORMAT = 1, 2
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
@@ -40,13 +41,14 @@ class Policy:
 
     def __init__(self, content: dict[str, Any], file: Path = Path("policy.pt")) -> None:
         self.algorithm, self.env_id = content["algorithm"], content["env_id"]
-        self.own_files = OwnFiles(file, content.get("env", {}))
+        self.own_files = OwnFiles(run_folder_of(file), content.get("env", {}))
         self.env_kwargs = self.own_files.with_models(json.loads(content["env_kwargs"]))
         self.networks, self.heads = to_numpy(content["networks"]), to_numpy(content["heads"])
         self.gate = to_numpy(content.get("gate"))
         self.obs_size = len(self.networks[0]["mean"])
         self.wrappers = content.get("wrappers", [])  # of the env that it was trained on
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
+        self.env_state = content.get("env_state", [])
 
     def make_env(self, env_id: str, **options: Any) -> gym.Env:
         self.own_files.find_module(env_id)
@@ -119,10 +121,11 @@ class ScriptPolicy(Policy):
         self.observation_space, self.obs_size = source.env.obs_space, source.env.obs_size
         self.wrappers = []
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
+        self.env_state = content.get("env_state", [])
 
     @property
     def can_sample(self) -> bool:
-        return self.algorithm in ("spo", "ppo", "sac") and hasattr(self.source.policy, "draw_noise")
+        return self.source.can_sample
 
     def make_env(self, env_id: str, **options: Any) -> gym.Env:
         return self.source.make_env(env_id, **options)
@@ -192,7 +195,7 @@ def load(path: str | Path, best: bool = False, use_script: bool = False) -> Poli
             if archive.testzip():
                 raise zipfile.BadZipFile
         content = torch.load(file, map_location="cpu", weights_only=True)
-        is_newer = content["format"] > FORMAT
+        is_newer = content["format"] > (CHECKPOINT_FORMAT if "progress" in content else FORMAT)
         is_weights = "script" in content and "networks" not in content
         if not (is_newer or is_weights or use_script):
             policy = Policy(content, file)

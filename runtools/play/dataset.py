@@ -18,7 +18,7 @@ class Episode:
     rewards: list[float] = field(default_factory=list)
     terminated: bool = False
     truncated: bool = False
-    success: float | None = None
+    info: dict[str, Any] = field(default_factory=dict)  # of the last step
 
 
 def check_new_id(dataset_id: str) -> None:

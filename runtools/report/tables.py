@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runtools.stats import Estimate
+from runtools.report.stats import Estimate
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}"} | {c: f"\\{c}" for c in "&%$#_{}"}
 
 
 def show(cell: Any) -> str:
-    if not isinstance(cell, Estimate):
-        return (
-            "" if cell is None else f"{cell:,}" if isinstance(cell, int) else " ".join(cell.split())
-        )
+    if cell is None:
+        return ""
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    if isinstance(cell, str):
+        return " ".join(cell.split())
     style = ",.0f" if abs(cell.value) >= 100 else ".1f" if abs(cell.value) >= 10 else ".2f"
     if 0 < abs(cell.value) < 0.1:  # a KL divergence or a rate must not read as 0.00
         style = ".2g"
@@ -26,12 +28,17 @@ def show(cell: Any) -> str:
     return f"{cell.value:{style}}{interval}"
 
 
+def as_markdown(text: str) -> str:
+    """Text that stays text. An underscore inside a word means nothing, and is left to be read."""
+    return re.sub(r"[\\|*<`\[~$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
 def write_tables(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> str:
     """Cells are text, counts, estimates or None. Return the Markdown."""
     is_text = [isinstance(cell, str) for cell in rows[0]]
     shown = [header, *([show(cell) for cell in row] for row in rows)]
 
-    lines = [" | ".join(re.sub(r"([\\|*<`\[])", r"\\\1", cell) for cell in row) for row in shown]
+    lines = [" | ".join(map(as_markdown, row)) for row in shown]
     lines.insert(1, " | ".join("---" if text else "--:" for text in is_text))
     markdown = "".join(f"| {line} |\n" for line in lines)
     stem.with_suffix(".md").write_text(markdown, encoding="utf-8")

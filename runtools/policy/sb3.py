@@ -100,8 +100,18 @@ def describe_sb3(model: Any, vec_normalize: Any) -> dict[str, Any]:
         network["mean"] = plain(moments.mean.ravel())
         network["std"] = plain(np.sqrt(moments.var.ravel() + vec_normalize.epsilon))
         network["clip"] = float(vec_normalize.clip_obs)
+    if actor.normalize_images and is_image(model.observation_space):
+        if vec_normalize is not None and vec_normalize.norm_obs:  # then SB3 divides once more
+            raise ToolError("from_sb3 cannot carry over both VecNormalize and normalize_images")
+        network["std"] = torch.full((size,), 255.0)
     networks = [network | {"layers": layers}]
     return {"algorithm": f"sb3 {name}", "networks": networks, "heads": [head | {"key": None}]}
+
+
+def is_image(space: Any) -> bool:
+    """As Stable-Baselines3 tells one, which it divides by 255."""
+    has_bytes = space.dtype == np.uint8 and np.all(space.low == 0) and np.all(space.high == 255)
+    return bool(len(space.shape) == 3 and has_bytes)
 
 
 def describe_actions(space: Any) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from itertools import product
 from pathlib import Path
 
 from runtools.cli import Parser, ToolError, plain_flag, run_command
-from runtools.jobs import Job, locate, report_failures
-from runtools.local import add_machine_flags, plan_slots, run_locally, visible_gpus
-from runtools.slurm import run_on_slurm
+from runtools.sweep.jobs import Job, locate, report_failures, take_snapshots
+from runtools.sweep.local import add_machine_flags, run_locally, share_machine
+from runtools.sweep.slurm import run_on_slurm
 
 MOST_RUNS = 10_000
 MODULES = {
@@ -89,8 +89,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def find_script(name: str) -> Path:
-    if Path(name).is_file():
+def find_script(name: str, installed: bool = False) -> Path:
+    if Path(name).is_file() and not installed:
         return Path(name).resolve()
     module = name.lower().removeprefix("rl-").removesuffix(".py")
     module = MODULES.get(module, module)
@@ -102,7 +102,8 @@ def find_script(name: str) -> Path:
 
 def plan_jobs(args: argparse.Namespace) -> list[Job]:
     axes = [("seed", [str(seed) for span in args.seed or [[1]] for seed in span])]
-    axes += [("env_id", args.env_id)] if args.env_id else []
+    if args.env_id:
+        axes.append(("env_id", args.env_id))
     names = [name for name, _ in axes + args.grid]
     names += [plain_flag(word)[2:].partition("=")[0] for word in args.flags if word[:2] == "--"]
     for name in names:
@@ -114,11 +115,12 @@ def plan_jobs(args: argparse.Namespace) -> list[Job]:
     scripts = list(dict.fromkeys(map(find_script, args.scripts)))
     if len(scripts) * math.prod(map(len, settings.values())) > MOST_RUNS:
         raise ToolError(f"a sweep holds at most {MOST_RUNS:,} runs")
-    jobs = []
+    jobs, texts = [], {script: script.read_bytes() for script in scripts}
     for *values, script in product(*settings.values(), scripts):  # whole seeds finish first
         chosen = [f"{name}={value}" for name, value in zip(settings, values, strict=True)]
         flags = [*(f"--{each}" for each in chosen), *args.flags]
-        jobs.append(Job.create(script, flags, ",".join([script.stem, *chosen]), args.logs))
+        name = ",".join([script.stem, *chosen])
+        jobs.append(Job.create(script, texts[script], flags, name, args.logs))
     locate(jobs)
     by_folder = dict[Path, Job]()
     for job in jobs:
@@ -144,10 +146,7 @@ def point_to_neighbours(jobs: list[Job]) -> None:
 def sweep(argv: Sequence[str]) -> None:
     args = parse(argv)
     jobs = plan_jobs(args)
-    cores, slots = args.cpus or 1, list[str]()
-    if not args.slurm:
-        gpus = [] if args.gpus == 0 else visible_gpus()[: args.gpus]
-        cores, slots = plan_slots(len(jobs), args.cpus, gpus, args.runs_per_gpu)
+    cores, slots = (args.cpus or 1, []) if args.slurm else share_machine(args, len(jobs))
     if args.dry_run:
         print(*(shlex.join(job.command(cores)) for job in jobs), sep="\n")
         return
@@ -157,6 +156,7 @@ def sweep(argv: Sequence[str]) -> None:
         flush=True,
     )
     point_to_neighbours(jobs)
+    take_snapshots(jobs, args.logs)
     if args.slurm:
         run_on_slurm(jobs, cores, args)
     else:
@@ -167,7 +167,3 @@ def sweep(argv: Sequence[str]) -> None:
 
 def main() -> None:
     run_command(sweep)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,7 @@ import sys
 import types
 import warnings
 from contextlib import closing, redirect_stdout
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from runtools.cli import ToolError, need
-from runtools.envs import OwnFiles, run_folder_of
+from runtools.own_files import OwnFiles, run_folder_of
 
 
 def import_script(file: Path) -> Any:
@@ -33,6 +33,8 @@ def import_script(file: Path) -> Any:
 class ScriptAgent:
     """The agent of a policy file or checkpoint, rebuilt by the script that trained it."""
 
+    draw_noise: Any
+
     def __init__(self, file: Path, content: dict[str, Any]) -> None:
         folder = run_folder_of(file)
         try:
@@ -43,26 +45,51 @@ class ScriptAgent:
             raise ToolError(f"--use_script needs the run folder of {file}: {error}") from error
         self.script = script = import_script(source)
         stored = config["args"] | {"run_dir": str(folder), "resume": True, "stochastic_eval": False}
-        own = OwnFiles(file, content.get("env", config.get("env", {})))
+        own = OwnFiles(folder, content.get("env", config.get("env", {})))
         stored["env_kwargs"] = own.with_models(stored["env_kwargs"])
         if own.originals:
             sys.path.insert(0, str(own.copies.resolve()))
-        known = {name: stored[name] for name in stored.keys() & vars(script.Args()).keys()}
+        known = {x.name: stored[x.name] for x in fields(script.Args) if x.name in stored}
         values = {name: tuple(x) if isinstance(x, list) else x for name, x in known.items()}
-        self.args = script.Args(**values)
         try:
+            self.args = script.Args(**values)
             with closing(script.Env(self.args)) as self.env, torch.random.fork_rng(devices=[]):
                 self.agent = script.Agent(self.args, self.env)
             script.restore(self.agent, content["agent"], file)
         except script.RunError as error:
             raise ToolError(str(error)) from error
-        vars(self.agent)["has_twin"] = content.get("has_twin", "networks" in content)
-        self.policy = script.Policy(self.agent)
-        choices = getattr(getattr(self.agent, "layout", None), "heads", None)  # PPO's
-        space = self.env.action_space
-        self.heads = choices or [
+        layout, space = getattr(self.agent, "layout", None), self.env.action_space  # PPO has one
+        self.heads = getattr(layout, "heads", None) or [
             {"kind": "clip", "key": None, "low": space.low, "high": space.high}
         ]
+        if script.FORMAT == 1:
+            self.take_policy_class(content)
+            return
+        self.noise_size, self.policy = self.env.action_size, self.play
+        self.draw_noise = layout.draw_noise if layout else self.draw_gaussian_noise
+        self.description = script.map_arrays(content, script.to_numpy)
+        self.agent.eval()
+
+    def take_policy_class(self, content: dict[str, Any]) -> None:
+        """The scripts in run folders of format 1 act through a class of their own."""
+        self.agent.has_twin = content.get("has_twin", "networks" in content)
+        self.policy = self.script.Policy(self.agent)
+        self.noise_size = getattr(self.policy, "noise_size", 0)
+        self.draw_noise = getattr(self.policy, "draw_noise", None)
+
+    def play(self, obs: np.ndarray, noise: np.ndarray | None = None) -> np.ndarray:
+        """As the run's evaluations did."""
+        noise = np.zeros((1, self.noise_size), np.float32) if noise is None else noise
+        if "networks" in self.description:
+            return self.script.act_in_numpy(self.description, obs, noise)
+        return self.script.act_in_torch(self.agent, obs, noise)
+
+    def draw_gaussian_noise(self, count: int) -> np.ndarray:
+        return torch.randn(count, self.noise_size).numpy()
+
+    @property
+    def can_sample(self) -> bool:
+        return self.script.ALGORITHM in ("spo", "ppo", "sac") and self.draw_noise is not None
 
     def make_env(self, env_id: str, **options: Any) -> gym.Env:
         try:
@@ -75,7 +102,7 @@ class ScriptAgent:
         if generator is not None:
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(generator.get_state())
-                noise.append(self.policy.draw_noise(1))
+                noise.append(self.draw_noise(1))
                 generator.set_state(torch.get_rng_state())
         return self.script.to_env_action(self.env.action_space, self.policy(obs[None], *noise)[0])
 
@@ -103,7 +130,7 @@ class Deployed(torch.nn.Module):
     def __init__(self, source: ScriptAgent) -> None:
         super().__init__()
         self.agent, self.heads = source.agent, source.heads
-        self.noise_size = source.policy.noise_size
+        self.noise_size = source.noise_size
         self.stretches = source.script.ALGORITHM in ("sac", "td3")
 
     def forward(self, obs: torch.Tensor) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Turn run folders into learning curves, a table of final returns and a comparison across tasks.
+"""Turn run folders into learning curves, a table of final returns and a comparison of methods.
 
     rl-report runs --out report
     rl-report runs/Hopper-v4 old_cleanrl_runs --out report --x seconds
@@ -9,25 +9,28 @@ bootstrap intervals over those seeds.
 
 import argparse
 import csv
+import tempfile
 from collections.abc import Sequence
 from fnmatch import fnmatch
-from itertools import combinations
+from itertools import combinations, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runtools import figures, stats
 from runtools.cli import Parser, ToolError, need, run_command, whole_number
-from runtools.runs import RETURN, Group, read_groups
-from runtools.tables import write_tables
+from runtools.outputs import OutFolder
+from runtools.report import figures, stats
+from runtools.report.groups import Group, read_groups, remark_on, without_version
+from runtools.report.runs import RETURN
+from runtools.report.tables import as_markdown, write_tables
+from runtools.report.unlisted import find_unlisted_report
 
 RETURNS = {RETURN: "Training return", "eval/episodic_return": "Evaluation return"}
 Y_LABELS = RETURNS | {
     "eval/success_rate": "Success rate",
     "others/ratio_deviation": "Mean of |ratio - 1|",
 }
-TABLES = ["md", "csv", "tex"]
 MOST_PAIRED = 6  # with more methods, only the best is compared with each other one
 
 
@@ -40,7 +43,7 @@ def inches(text: str) -> float:
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser("rl-report", __doc__)
     add = parser.add_argument_group("runs").add_argument
-    add("folders", type=Path, nargs="+", metavar="FOLDER", help="searched to any depth")
+    add("folders", type=Path, nargs="*", metavar="FOLDER", help="searched to any depth")
     add("--unfinished", action="store_true", help="also draw runs that have not finished")
     patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
     add("--only", **patterns, help="take only these tasks or labels; * stands for any text")
@@ -48,14 +51,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--kwargs_as_tasks", action="store_true", help="--env_kwargs tell tasks apart, not methods")
     add = parser.add_argument_group("report").add_argument
     add("--out", type=Path, default=Path("report"), metavar="DIR", help="default: report")
-    add("--tag", default=RETURN, help=f"the curve to draw (default: {RETURN})")
+    add("--tag", nargs="+", action="extend", help=f"a row of panels each (default: {RETURN})")
+    add("--xlabel", metavar="TEXT", help="in place of the usual one")
+    add("--ylabel", nargs="+", action="extend", metavar="TEXT", help="one for each tag")
     add("--x", type=str.lower, choices=["steps", "seconds"], default="steps", help="default: steps")
     add(
         "--score",
         type=str.lower,
         choices=["train", "eval"],
         default="train",
-        help="the return that is compared across tasks (default: train)",
+        help="the return that is compared (default: train)",
     )
     add(
         "--rename",
@@ -71,7 +76,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add(
         "--reference", type=Path, metavar="CSV", help="columns task, low and high, to scale returns"
     )
-    return parser.read(argv)
+    args = parser.read(argv)
+    first, *others = args.tag or [RETURN]
+    args.folders += [Path(word) for word in others if Path(word).is_dir()]  # --tag TAG runs
+    args.tag = list(dict.fromkeys([first, *(word for word in others if not Path(word).is_dir())]))
+    if not args.folders:
+        parser.error("name a folder of runs")
+    if args.ylabel and len(args.ylabel) != len(args.tag):
+        parser.error(f"--ylabel needs one text for each tag ({len(args.tag)}), each in quotes")
+    return args
 
 
 def select(groups: list[Group], only: list[str], exclude: list[str]) -> list[Group]:
@@ -80,15 +93,20 @@ def select(groups: list[Group], only: list[str], exclude: list[str]) -> list[Gro
     def matches(names: list[str], patterns: list[str]) -> bool:
         return any(x == y or fnmatch(x.lower(), y.lower()) for x in names for y in patterns)
 
-    tasks, labels = [g.task for g in groups], [g.label for g in groups]
+    labels, tasks = [g.label for g in groups], [g.task for g in groups]
+    tasks += [without_version(task) for task in tasks]
     for pattern in only + exclude:
         if not matches(tasks + labels, [pattern]):
             raise ToolError(f"{pattern} matches none of {'; '.join(sorted({*tasks, *labels}))}")
     for_tasks = [pattern for pattern in only if matches(tasks, [pattern])]
     for_labels = [pattern for pattern in only if pattern not in for_tasks]
-    chosen = [g for g in groups if matches([g.task], for_tasks or ["*"])]
+    chosen = [g for g in groups if matches([g.task, without_version(g.task)], for_tasks or ["*"])]
     chosen = [g for g in chosen if matches([g.label], for_labels or ["*"])]
-    if not (chosen := [g for g in chosen if not matches([g.task, g.label], exclude)]):
+    if not (
+        chosen := [
+            g for g in chosen if not matches([g.task, without_version(g.task), g.label], exclude)
+        ]
+    ):
         raise ToolError("--only and --exclude leave no run")
     return chosen
 
@@ -100,10 +118,8 @@ def rename(groups: list[Group], names: dict[str, str]) -> list[str]:
         raise ToolError(f"--rename {unknown.pop()}: the labels are {'; '.join(sorted(labels))}")
     merged, notes = dict[tuple[str, str], Group](), []
     for group in groups:
-        old, group.label = (
-            group.label,
-            names.get(group.label, names.get(group.short_label, group.label)),
-        )
+        old = group.label
+        group.label = names.get(old, names.get(group.short_label, old))
         if (first := merged.setdefault((group.task, group.label), group)) is not group:
             repeats = len({run.seed for run in first.runs} & {run.seed for run in group.runs})
             first.runs += group.runs
@@ -123,8 +139,11 @@ def read_reference(file: Path, tasks: set[str]) -> dict[str, tuple[float, float]
     if not header:
         raise ToolError(f"{file} needs the header task,low,high, with commas between its columns")
     by_name, reference = {task.lower(): task for task in tasks}, {}
-    for cells in (dict(zip(header, row, strict=False)) for row in rows):
+    for row in rows:
+        cells = dict(zip(header, row, strict=False))
         if task := by_name.get(cells.get("task", "")):
+            if any(cell and not name for name, cell in zip_longest(header, row)):
+                raise ToolError(f"{file}: {task} has a cell too many: write 3200, not 3,200")
             try:
                 low, high = float(cells.get("low", "")), float(cells.get("high", ""))
             except ValueError as error:
@@ -137,36 +156,34 @@ def read_reference(file: Path, tasks: set[str]) -> dict[str, tuple[float, float]
     return reference
 
 
-def final_returns(groups: list[Group], tag: str, out: Path) -> str:
-    """A tag that is no return gets a column too, with the last value of each run."""
-    rows, others = [], [] if tag in RETURNS else [Y_LABELS.get(tag, tag)]
+def final_returns(groups: list[Group], tags: list[str], out: Path) -> str:
+    """Each tag that is no return gets a column too."""
+    rows, others = [], [tag for tag in tags if tag not in RETURNS]
     for group in groups:
-        scores = [group.scores(kind) for kind in ("train", "eval")]
-        scores += [group.last_values()] if others else []
+        scores = [group.scores("train"), group.scores("eval"), *map(group.final_values, others)]
         means = [stats.mean(each) if len(each) else None for each in scores]
         steps = min(run.steps for run in group.runs)
         rows.append([group.task, group.label, len(group.runs), steps, *means])
-    header = ["Task", "Method", "Seeds", "Steps", *RETURNS.values(), *others]
-    return write_tables(out / "returns", header, rows)
+    header = ["Task", "Method", "Seeds", "Steps", *RETURNS.values()]
+    return write_tables(out / "returns", header + [Y_LABELS.get(x, x) for x in others], rows)
 
 
-def across_tasks(
+def compare(
     groups: list[Group], kind: str, out: Path, notes: list[str], reference: Any = None
 ) -> str:
     """For the methods that have scores on every task."""
     scores = {(g.label, g.task): g.scores(kind) for g in groups if len(g.scores(kind))}
     tasks, labels = sorted({g.task for g in groups}), sorted({g.label for g in groups})
     complete = [label for label in labels if all((label, task) in scores for task in tasks)]
-    if len(tasks) > 1:
-        notes += [
-            f"{x} lacks a task: not compared across tasks." for x in labels if x not in complete
-        ]
-    if len(tasks) < 2 or not complete:
+    if len(labels) > 1:
+        lacking = [label for label in labels if label not in complete]
+        notes += [f"{label} lacks a score on a task: not compared." for label in lacking]
+    if len(complete) < (1 if reference else 2):  # a method cannot be scaled by itself
         return ""
     scaled: dict[str, list[np.ndarray]] = {label: [] for label in complete}
     for task in tasks:
         every = np.concatenate([scores[label, task] for label in complete])
-        low, high = reference[task] if reference else (every.min(), every.max())
+        low, high = reference[without_version(task)] if reference else (every.min(), every.max())
         low, high = (low, high) if high > low else (low - 1, high + 1)  # a tie is a half
         for label in complete:
             scaled[label].append((scores[label, task] - low) / (high - low))
@@ -192,46 +209,52 @@ def across_tasks(
     return f"{table}\nOn each task, {ends}.\n"
 
 
-def report(argv: Sequence[str]) -> None:
-    args = parse(argv)
-    need("matplotlib", "plots")
+def choose_groups(args: argparse.Namespace) -> tuple[list[Group], list[str]]:
+    """Those that the flags ask for, in their order, and the notes on them."""
     groups, notes = read_groups(args.folders, args.tag, args.unfinished, args.kwargs_as_tasks)
     if not groups:
         raise ToolError(f"no run can be used (--unfinished draws unfinished ones): {notes[0]}")
     groups = select(groups, args.only, args.exclude)
-    if not any(len(run.curve) for group in groups for run in group.runs):
-        raise ToolError(f"--tag {args.tag} is in none of the runs")
+    for tag in args.tag:
+        if not any(len(run.curves[tag]) for group in groups for run in group.runs):
+            raise ToolError(f"--tag {tag} is in none of the runs")
     notes += rename(groups, dict(args.rename))
-    tasks, labels = ({getattr(g, key) for g in groups} for key in ("task", "label"))
-    if unknown := set(args.order) - tasks - labels:
-        raise ToolError(
-            f"--order {unknown.pop()}: the names are {'; '.join(sorted(tasks | labels))}"
-        )
-    places = figures.in_order(tasks | labels, args.order)
+    names = {group.task for group in groups} | {group.label for group in groups}
+    if unknown := set(args.order) - names:
+        raise ToolError(f"--order {unknown.pop()}: the names are {'; '.join(sorted(names))}")
+    places = figures.in_order(names, args.order)
     groups.sort(key=lambda group: (places.index(group.task), places.index(group.label)))
+    return groups, notes + [note for group in groups for note in remark_on(group)]
+
+
+def write_report(args: argparse.Namespace, out: Path) -> str:
+    groups, notes = choose_groups(args)
+    tasks = {without_version(group.task) for group in groups}
     reference = args.reference and read_reference(args.reference, tasks)
-    args.out.mkdir(parents=True, exist_ok=True)
-    for stem, suffixes in ("returns", TABLES), ("comparison", [*TABLES, "png", "pdf"]):
-        for suffix in suffixes:  # an earlier report's would pass for this one's
-            (args.out / f"{stem}.{suffix}").unlink(missing_ok=True)
-    y_label, look = Y_LABELS.get(args.tag, args.tag), (args.bins, args.size, args.order)
-    figures.draw_curves(groups, args.x, y_label, args.out / "curves", *look)
+    y_labels = args.ylabel or [Y_LABELS.get(tag, tag) for tag in args.tag]
+    x_label = args.xlabel or {"steps": "Environment steps", "seconds": "Seconds"}[args.x]
+    by_tag = dict(zip(args.tag, y_labels, strict=True))
+    layout = figures.Layout(by_tag, args.x, x_label, args.bins, args.size, args.order)
+    figures.draw_curves(groups, layout, out / "curves")
 
     finished = [Group(g.task, g.label, [run for run in g.runs if run.finished]) for g in groups]
-    parts = []
+    tables = []
     if finished := [group for group in finished if group.runs]:
-        parts = [
-            final_returns(finished, args.tag, args.out),
-            across_tasks(finished, args.score, args.out, notes, reference),
-        ]
-    text = "\n".join(filter(None, [*parts, "".join(f"- {note}\n" for note in notes)]))
-    (args.out / "report.md").write_text(text, encoding="utf-8")
+        tables.append(final_returns(finished, args.tag, out))
+        tables.append(compare(finished, args.score, out, notes, reference))
+    listed = "".join(f"- {as_markdown(note)}\n" for note in notes)
+    (out / "report.md").write_text("\n".join(filter(None, [*tables, listed])), encoding="utf-8")
+    return "\n".join(filter(None, [*tables, "".join(f"- {note}\n" for note in notes)]))
+
+
+def report(argv: Sequence[str]) -> None:
+    args = parse(argv)
+    need("matplotlib", "plots")
+    with tempfile.TemporaryDirectory() as scratch:
+        text = write_report(args, Path(scratch))
+        OutFolder(args.out, "rl-report", find_unlisted_report(args.out)).fill_from(Path(scratch))
     print(f"{text}\nThe figures and tables are in {args.out}")
 
 
 def main() -> None:
     run_command(report)
-
-
-if __name__ == "__main__":
-    main()

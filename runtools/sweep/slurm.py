@@ -13,7 +13,7 @@ from contextlib import closing
 from typing import Any
 
 from runtools.cli import ToolError, need
-from runtools.jobs import Job, Progress, ask_to_stop
+from runtools.sweep.jobs import Job, Progress, ask_to_stop
 
 
 class Task:

@@ -1,0 +1,3 @@
+from runtools.manage import main
+
+main()

@@ -1,0 +1,3 @@
+from runtools.play import main
+
+main()

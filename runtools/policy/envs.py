@@ -1,0 +1,67 @@
+"""Making a policy's env."""
+
+import copy
+import difflib
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from runtools.cli import ToolError
+from runtools.own_files import look_in
+
+PACKAGES = [
+    (r"Fetch|Hand[A-Z]|\w+Maze_", "gymnasium_robotics", '".[robotics]"'),
+    (r"dm_control/", "shimmy", '".[dm_control]"'),
+]
+
+
+def make_env(env_id: str, **options: Any) -> gym.Env:
+    import mujoco  # only now, because importing it fixes the OpenGL backend
+
+    mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
+    if not env_id:
+        raise ToolError("the policy file names no env: give --env_id")
+    if ":" in env_id:
+        look_in(os.getcwd())
+    if env_id not in gym.registry:
+        env_id = {known.lower(): known for known in gym.registry}.get(env_id.lower(), env_id)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")
+            return gym.make(env_id, **{"disable_env_checker": True} | copy.deepcopy(options))
+    except Exception as error:
+        name = env_id.rpartition(":")[2]
+        for pattern, module, packages in PACKAGES:
+            if re.match(pattern, name) and module not in sys.modules:
+                advice = f"in the checkout, pip install {packages}, and write {module}:{name}"
+                raise ToolError(f"cannot make {env_id}: {advice}") from error
+        nearest = difflib.get_close_matches(name, gym.registry, n=1)
+        unknown = isinstance(error, gym.error.UnregisteredEnv) and nearest
+        cause = f"did you mean {nearest[0]}?" if unknown else f"{type(error).__name__}: {error}"
+        raise ToolError(f"cannot make {env_id}: {cause}") from error
+
+
+def load_env_state(env: Any, states: list[Any]) -> None:
+    """Give the env and its wrappers what training had carried between episodes: a curriculum."""
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper):
+        layers.append(layers[-1].env)
+    stateful = [layer for layer in layers if {"state_dict", "load_state_dict"} <= {*dir(layer)}]
+    for layer, packed in zip(stateful, states, strict=False):
+        layer.load_state_dict(unpack(packed))
+
+
+def unpack(packed: list[Any]) -> object:
+    """The inverse of the scripts' `pack`."""
+    kind, value = packed
+    if kind == "plain":
+        return copy.deepcopy(value)
+    if kind == "array":
+        digits, dtype, shape = value
+        return np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)[()]
+    return {"dict": dict, "list": list, "tuple": tuple}[kind](map(unpack, value))

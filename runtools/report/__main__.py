@@ -1,0 +1,3 @@
+from runtools.report import main
+
+main()

@@ -1,0 +1,3 @@
+from runtools.sweep import main
+
+main()
