@@ -370,9 +370,8 @@ def train(args: Args) -> State:
         collector = Collector(args, workers)
         gate = GateLearner(agent.gate, run.device) if agent.gate else None
         parts = {"optimizer": gate.optimizer} if gate else {}
-        say(
-            f"With the defaults for {find_task(asdict(args))} where none was given: {as_flags(asdict(args))}"
-        )
+        task, taken = find_task(asdict(args)), as_flags(asdict(args))
+        say(f"With the defaults for {task} where none was given: {taken}")
         run.start(agent=agent, collector=collector, **parts)
         if args.init_from and not run.result and not run.progress.evaluations:
             run.evaluate()  # the return to beat
@@ -743,6 +742,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
 
+def count_outputs(space: gym.Space) -> int:
+    return gym.spaces.flatdim(space)
+
+
 def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
     return clip_to(space, action)
 
@@ -764,7 +767,7 @@ class Env:
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
-        self.action_size = gym.spaces.flatdim(self.action_space)
+        self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
         while isinstance(self.layers[-1], gym.Wrapper):
             self.layers.append(self.layers[-1].env)
@@ -1244,6 +1247,11 @@ def find_source(flags: State) -> Path:
     return path if path.is_file() else path / "policy.pt"
 
 
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return None
+
+
 SHAPING_FLAGS: list[str] = []  # none, since --init_from rebuilds the networks from their layers
 
 
@@ -1264,7 +1272,7 @@ class Definition:
         for name, value in settings.items():
             if value != usual[name]:
                 self.name += f",{name}={safe_name(str(value).replace(', ', '_'))}"
-        settings |= {"seed": None, "init_from": digest(self.source)}
+        settings |= {"seed": None, "init_from": digest(self.source), "other": other_inputs(args)}
         built_in = [name for name, file in zip(names, named, strict=True) if not file.is_file()]
         self.hash = digest(SCRIPT, without_file_names(settings), built_in, self.env_hash)
         experiment = Path("runs", safe_name(args.env_id), f"{safe_name(self.name)}-{self.hash}")

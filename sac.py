@@ -319,7 +319,9 @@ def compute_loss(
 
     policy_loss = actor_loss(args, fresh, soft)
     if args.demos:
-        policy_loss, cloning = add_cloning(args, agent, batch, policy_loss)
+        rows = slice(-args.demo_batch_size, None)
+        action = agent.sample(batch.obs[rows], torch.zeros_like(batch.action[rows])).action
+        policy_loss, cloning = add_cloning(args, agent, batch, action, policy_loss)
         metrics |= cloning
     entropy, action_size = -log_prob.detach().mean(), batch.action.shape[-1]
     alpha_loss = temperature_loss(args, agent, entropy, action_size) if args.autotune else 0
@@ -476,7 +478,7 @@ class Learner:
         limits = self.args.critic_grad_norm, self.args.actor_grad_norm
         for group, limit in zip(self.optimizer.param_groups, limits, strict=False):
             if limit is not None:
-                nn.utils.clip_grad_norm_(group["params"], limit)
+                clip_gradient(group["params"], limit)
         self.optimizer.step()
 
     def update(self, before: int, after: int) -> dict[str, float]:
@@ -888,8 +890,8 @@ def check_demos(args: Args, env: "Env", dataset: Any, task: str) -> None:
 def read_demos(args: Args, env: "Env") -> Iterator[tuple[np.ndarray, ...]]:
     """--demos: each episode of a Minari dataset, in the order of Transitions' fields."""
     minari, path, space = import_extra("minari", MINARI), find_demos(args), env.action_space
-    about = load(path / "metadata.json", "observation_space", "action_space")
-    try:  # without those two, Minari would run whatever the dataset names as its env
+    try:  # without its spaces, Minari would run whatever the dataset names as its env
+        about = json.loads((path / "metadata.json").read_bytes())
         dataset = (
             about["observation_space"] and about["action_space"] and minari.MinariDataset(path)
         )
@@ -935,12 +937,11 @@ def load_demos(args: Args, env: "Env", buffer: ReplayBuffer) -> ReplayBuffer:
 
 
 def add_cloning(
-    args: Args, agent: Agent, batch: Transitions, actor_loss: Tensor
+    args: Args, agent: Agent, batch: Transitions, action: Tensor, actor_loss: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """--demos (arXiv 1709.10089): pull the actor's action toward the demonstrated one, wherever
     the first critic prefers that. The demonstrations are the last rows of the batch."""
-    obs, shown = batch.obs[-args.demo_batch_size :], batch.action[-args.demo_batch_size :]
-    own = agent.sample(obs, torch.zeros_like(shown)).action
+    obs, shown, own = (x[-args.demo_batch_size :] for x in (batch.obs, batch.action, action))
     passes = torch.ones(len(obs), device=obs.device)
     if args.q_filter:
         with torch.no_grad():
@@ -1081,6 +1082,16 @@ def make_optimizer(
     settings = {"param_groups": optimizer.state_dict()["param_groups"]}  # for today's device
     optimizer.register_load_state_dict_pre_hook(lambda _, state: state | settings)
     return optimizer
+
+
+def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
+    """It returns the length from before. clip_grad_norm_ takes three times as long."""
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    if not gradients:
+        return torch.zeros(())
+    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    torch._foreach_div_(gradients, (norm / longest).clamp(min=1))
+    return norm
 
 
 Step = Callable[..., dict[str, Tensor]]
@@ -1258,6 +1269,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
 
+def count_outputs(space: gym.Space) -> int:
+    return gym.spaces.flatdim(space)
+
+
 def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
     return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
 
@@ -1279,7 +1294,7 @@ class Env:
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
-        self.action_size = gym.spaces.flatdim(self.action_space)
+        self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
         while isinstance(self.layers[-1], gym.Wrapper):
             self.layers.append(self.layers[-1].env)
@@ -1739,6 +1754,11 @@ def find_source(flags: State) -> Path:
     return path if path.is_file() else path / "policy.pt"
 
 
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return kept_weights(args), digest_demos(args)
+
+
 SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics".split()
 SHAPING_FLAGS += ["norm_obs", "update_norm_obs", "norm_reward"]  # all come with --init_from
 
@@ -1760,8 +1780,7 @@ class Definition:
         for name, value in settings.items():
             if value != usual[name]:
                 self.name += f",{name}={safe_name(str(value).replace(', ', '_'))}"
-        settings |= {"seed": None, "init_from": digest(self.source)}
-        settings |= {"kept": kept_weights(args), "demos": digest_demos(args)}
+        settings |= {"seed": None, "init_from": digest(self.source), "other": other_inputs(args)}
         built_in = [name for name, file in zip(names, named, strict=True) if not file.is_file()]
         self.hash = digest(SCRIPT, without_file_names(settings), built_in, self.env_hash)
         experiment = Path("runs", safe_name(args.env_id), f"{safe_name(self.name)}-{self.hash}")
@@ -1794,9 +1813,7 @@ def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
     kept = {name: agent.state_dict()[name] for name in kept_weights(args)}
     restore(agent, source["agent"] | kept, path)
     if "networks" in source and how_it_acts(describe(agent, run.env, [])) != how_it_acts(source):
-        raise RunError(
-            f"{path} would act otherwise: give its --activation, --norm_obs, --update_norm_obs, --her"
-        )
+        raise RunError(f"{path} would act otherwise: give the flags that it was trained with")
 
 
 def how_it_acts(policy: State) -> object:

@@ -226,11 +226,11 @@ def spo_objective(args: Args, ratio: Tensor, advantage: Tensor, kld: Tensor) -> 
 
 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: bool) -> Tensor:
-    error = (value - target) ** 2
-    if clip:  # no credit for moving a value by more than 0.2
-        clipped = old_value + (value - old_value).clamp(-0.2, 0.2)
-        error = torch.maximum(error, (clipped - target) ** 2)
-    return 0.5 * error.mean()
+    if not clip:
+        return 0.5 * mse_loss(value, target)
+    held = value.clamp(old_value - 0.2, old_value + 0.2)  # no credit for moving any further
+    errors = [mse_loss(each, target, reduction="none") for each in (value, held)]
+    return 0.5 * torch.maximum(*errors).mean()
 
 
 class Batch(NamedTuple):
@@ -291,8 +291,8 @@ def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Te
 class Rollout(NamedTuple):
     """What the envs played, as arrays [steps, envs, ...]."""
 
-    obs: np.ndarray
     noise: np.ndarray
+    obs: np.ndarray
     actions: np.ndarray
     next_obs: np.ndarray  # where an episode ends, its last observation
     rewards: np.ndarray
@@ -306,16 +306,16 @@ def play(
     """One worker's share of a rollout, from noise [steps, its envs, actions]."""
     rows, episodes = [], []
     for step_noise in noise:
-        all_obs = np.array([env.obs for env in envs])
-        actions = policy(all_obs, step_noise)
-        for i, env in enumerate(envs):
-            obs, action = env.obs, actions[i]
+        actions = policy(np.array([env.obs for env in envs]), step_noise)
+        for env, action in zip(envs, actions, strict=True):
+            obs = env.obs
             next_obs, reward, terminated, ended, info = env.step(action)
-            rows.append((obs, step_noise[i], action, next_obs, reward, terminated, ended))
+            rows.append((obs, action, next_obs, reward, terminated, ended))
             if ended:
                 episodes.append(env.next_episode())
     columns = [np.array(column) for column in zip(*rows, strict=True)]
-    return Rollout(*(x.reshape(len(noise), len(envs), *x.shape[1:]) for x in columns)), episodes
+    by_env = [column.reshape(len(noise), len(envs), *column.shape[1:]) for column in columns]
+    return Rollout(noise, *by_env), episodes
 
 
 class Collector:
@@ -381,16 +381,25 @@ class Learner:
     @torch.no_grad()
     def estimate(self, rollout: Rollout, obs: Tensor) -> dict[str, Tensor]:
         """The critic's part of a batch."""
-        next_obs = self.agent.obs_moments(self.as_rows(rollout.next_obs))
-        value, next_value = self.agent.value(obs), self.agent.value(next_obs)
+        value, next_value = self.values(self.agent.value, rollout, obs)
         advantage = gae(self.args, rollout, value, next_value)
         return {"value": value, "advantage": advantage, "target": advantage + value}
+
+    def values(
+        self, critic: Callable[[Tensor], Tensor], rollout: Rollout, obs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Of each observation and the one after it, which is mostly the next step's."""
+        is_last = rollout.ended.copy()
+        is_last[-1] = True
+        last_obs = self.agent.obs_moments(self.as_rows(rollout.next_obs[None, is_last]))
+        value, last_rows = critic(obs), self.as_rows(np.flatnonzero(is_last)[None])
+        return value, value.roll(-self.args.num_envs).index_copy(0, last_rows, critic(last_obs))
 
     def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
         loss, metrics = compute_loss(self.args, self.agent, Batch(*minibatch))
         self.optimizer.zero_grad()
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(self.weights, self.args.max_grad_norm)
+        norm = clip_gradient(self.weights, self.args.max_grad_norm)
         self.optimizer.step()
         return {tag: x.detach() for tag, x in metrics.items()} | {"losses/grad_norm": norm}
 
@@ -554,6 +563,16 @@ def make_optimizer(
     return optimizer
 
 
+def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
+    """It returns the length from before. clip_grad_norm_ takes three times as long."""
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    if not gradients:
+        return torch.zeros(())
+    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    torch._foreach_div_(gradients, (norm / longest).clamp(min=1))
+    return norm
+
+
 Step = Callable[..., dict[str, Tensor]]
 
 
@@ -675,6 +694,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
 
+def count_outputs(space: gym.Space) -> int:
+    return gym.spaces.flatdim(space)
+
+
 def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
     return clip_to(space, action)
 
@@ -696,7 +719,7 @@ class Env:
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
-        self.action_size = gym.spaces.flatdim(self.action_space)
+        self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
         while isinstance(self.layers[-1], gym.Wrapper):
             self.layers.append(self.layers[-1].env)
@@ -1238,6 +1261,11 @@ def find_source(flags: State) -> Path:
     return path if path.is_file() else path / "policy.pt"
 
 
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return kept_weights(args)
+
+
 SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "norm_obs"  # come with --init_from
 
 
@@ -1258,7 +1286,7 @@ class Definition:
         for name, value in settings.items():
             if value != usual[name]:
                 self.name += f",{name}={safe_name(str(value).replace(', ', '_'))}"
-        settings |= {"seed": None, "init_from": digest(self.source), "kept": kept_weights(args)}
+        settings |= {"seed": None, "init_from": digest(self.source), "other": other_inputs(args)}
         built_in = [name for name, file in zip(names, named, strict=True) if not file.is_file()]
         self.hash = digest(SCRIPT, without_file_names(settings), built_in, self.env_hash)
         experiment = Path("runs", safe_name(args.env_id), f"{safe_name(self.name)}-{self.hash}")
@@ -1291,7 +1319,7 @@ def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
     kept = {name: agent.state_dict()[name] for name in kept_weights(args)}
     restore(agent, source["agent"] | kept, path)
     if "networks" in source and how_it_acts(describe(agent, run.env, [])) != how_it_acts(source):
-        raise RunError(f"{path} would act otherwise: give its --activation, --norm_obs")
+        raise RunError(f"{path} would act otherwise: give the flags that it was trained with")
 
 
 def how_it_acts(policy: State) -> object:

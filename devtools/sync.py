@@ -12,14 +12,19 @@ FAMILIES = [{"spo_continuous.py", "ppo_continuous.py"}, {"sac.py", "td3.py"}, {"
 SCRIPTS = sorted(set().union(*FAMILIES))
 OWN = {
     *("ALGORITHM", "Args", "Agent", "Batch", "compute_loss", "critic_loss", "actor_loss"),
-    *("Policy", "to_env_action", "Collector", "Learner", "train", "check_settings"),
+    *("Collector", "Learner", "train", "check_settings", "describe_actor", "act_in_numpy"),
+    *("count_outputs", "to_env_action", "other_inputs", "SHAPING_FLAGS"),
 }
-SHARED_IN_A_FAMILY = {"flag", "value_loss"}
+SHARED_IN_A_FAMILY = {
+    *("flag", "default_flags", "mlp", "value_loss", "play", "open_envs", "kept_weights")
+}
+OWN_IN_ONE = {"evaluate": "ppo_continuous.py", "load_initial_weights": "td3.py"}
 
 
 def is_shared(name: str, first: str, second: str) -> bool:
-    related = any({first, second} <= family for family in FAMILIES)
-    return name not in OWN and (related or name not in SHARED_IN_A_FAMILY)
+    if name in OWN or OWN_IN_ONE.get(name) in (first, second):
+        return False
+    return name not in SHARED_IN_A_FAMILY or any({first, second} <= each for each in FAMILIES)
 
 
 def spans(source: str) -> dict[str, slice]:

@@ -44,7 +44,7 @@ def steps_done(folder: Path) -> int:
 
 
 def experiments(folder: Path) -> list[dict[str, Any]]:
-    """The config of each experiment that a run has been, oldest first, with its `result` or None."""
+    """The config of each experiment that a run has been, oldest first, with its `result`."""
     config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
     earlier = config.get("earlier", [])
     is_own = result and result not in [each["result"] for each in earlier]

@@ -1,3 +1,6 @@
+import sys
+
+import gymnasium as gym
 import pytest
 import torch
 import torch._dynamo  # optimisers import it, which would cost each forked run seconds
@@ -13,5 +16,24 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     torch.manual_seed(0)
     toy_envs.EVENTS.clear()
+
+
+@pytest.fixture
+def forget_modules(tmp_path, monkeypatch):
+    """Calling it undoes the imports from the test's folder, as a new process would."""
+
+    def forget():
+        for name, module in list(sys.modules.items()):
+            if str(tmp_path) in str(getattr(module, "__dict__", {}).get("__spec__")):
+                del sys.modules[name]
+        for name in "Mine-v0", "Park-v0":
+            gym.registry.pop(name, None)
+        sys.path[:] = [folder for folder in sys.path if str(tmp_path) not in folder]
+        sys.path_importer_cache.clear()
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield forget
+    forget()

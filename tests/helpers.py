@@ -1,5 +1,6 @@
 """Small runs of any script, and ways to read what they stored."""
 
+import csv
 import importlib.util
 import json
 import multiprocessing
@@ -9,7 +10,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -29,6 +31,11 @@ OFF_POLICY = [sac, td3]
 GRADIENT_SCRIPTS = ON_POLICY + OFF_POLICY
 SCRIPTS = [*GRADIENT_SCRIPTS, ars]
 WITH_WORKERS = [*ON_POLICY, ars]
+FAMILIES = [
+    spo,
+    sac,
+    ars,
+]  # one for each loop. The rest is alike: project/test_copies.py holds that
 SMALL = "--num_envs 4 --hidden_sizes 8 --critic_sizes 8"
 TINY = {
     "ars": "--num_directions 4 --top_directions 2 --num_workers 0",
@@ -37,7 +44,7 @@ TINY = {
         ["sac", "td3"], f"{SMALL} --learning_starts 64 --batch_size 8 --updates_per_step 0.25"
     ),
 }
-SOONER = {td3: "--tuned --n_step 3", sac: "--tuned --n_step 3 --num_critics 3"}  # every option
+ALL_OPTIONS = {td3: "--tuned --n_step 3", sac: "--tuned --n_step 3 --num_critics 3"}
 
 
 def over(scripts):
@@ -67,16 +74,50 @@ def edited(script, edits):
         source = source.replace(old, new)
     file = Path(f"edited_{script.digest(source)}.py").resolve()
     file.write_text(source)
-    spec = importlib.util.spec_from_file_location(file.stem, file)
-    sys.modules[file.stem] = copy = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(copy)
-    return copy
+    return import_file(file, file.stem)
+
+
+def import_file(file, name):
+    spec = importlib.util.spec_from_file_location(name, file.resolve())
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def new_agent(script, text="", **env_kwargs):
     args = settings(script, text, **env_kwargs)
     script.set_up_torch(args)
     return args, script.Agent(args, script.Env(args))
+
+
+def new_rollout(script, text="", **env_kwargs):
+    """For SPO or PPO: a learner, its collector, and a rollout whose rewards are not yet scaled."""
+    args, agent = new_agent(script, text, **env_kwargs)
+    collector = script.Collector(args, agent, script.Workers(args, ExitStack(), args.num_envs))
+    shape = args.num_steps, args.num_envs
+    noise = (
+        agent.layout.draw_noise(*shape)
+        if script.ALGORITHM == "ppo"
+        else torch.randn(*shape, len(agent.log_std)).numpy()
+    )
+    rollout, _ = collector.collect(as_policy(script, args, agent), noise)
+    return script.Learner(args, agent, torch.device("cpu")), collector, rollout
+
+
+def as_policy(script, args, agent):
+    """As a run plays an agent that it can describe."""
+    description = script.describe(agent, script.Env(args), [])
+    assert description
+    return partial(script.act_in_numpy, description)
+
+
+def new_collector(script, text="", **env_kwargs):
+    """For SAC or TD3, with an empty buffer."""
+    args = settings(script, text, **env_kwargs)
+    device, env = script.set_up_torch(args), script.Env(args)
+    buffer = script.choose_buffer(args)(args, env, device)
+    envs = script.open_envs(args, ExitStack(), None)
+    return script.Collector(args, script.Agent(args, env).to(device), buffer, envs)
 
 
 def new_learner(script, text=""):
@@ -86,7 +127,9 @@ def new_learner(script, text=""):
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim > 0)
     buffer = script.ReplayBuffer(args, script.Env(args), torch.device("cpu"))
     buffer.add(3 * torch.randn(64, 6), torch.randn(64, 3), torch.rand(64) < 0.3)
-    return script.Learner(args, agent, buffer), buffer.unpack(buffer.rows[:64], agent.obs_moments)
+    return script.Learner(args, agent, buffer, None), buffer.unpack(
+        buffer.rows[:64], agent.obs_moments
+    )
 
 
 def one_critic(critics, index, obs, action):
@@ -124,9 +167,7 @@ class Forked:
         if spare_bytes:
             limit = int(psutil.Process().memory_info().vms + spare_bytes)
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        reader, writer = os.pipe()
-        os.close(reader)
-        target = writer if output == "dead_pipe" else os.open(self.log, os.O_WRONLY | os.O_APPEND)
+        target = os.open(self.log, os.O_WRONLY | os.O_APPEND)
         streams = [open(os.dup2(target, number), "w", 1, closefd=False) for number in (1, 2)]
         sys.stdout, sys.stderr = (None, None) if output == "closed" else streams
         program.main()
@@ -195,6 +236,11 @@ def values(tag, folder="run"):
     return [value for _, value in curves(folder)[tag]]
 
 
+def table(name="returns"):
+    """The rows of one of a report's CSV files."""
+    return list(csv.DictReader(Path(f"report/{name}.csv").read_text("utf-8-sig").splitlines()))
+
+
 def assert_same_run(first, second):
     assert weights(first) == weights(second)
     assert curves(first) == curves(second)
@@ -212,9 +258,17 @@ def train_until(script, step, text="", **env_kwargs):
 
     def interrupting(run, steps, *arguments, **options):
         if run.steps + steps >= step:
-            run.request_stop(2, None)
+            run.on_signal(signal.SIGINT, None)
         advance(run, steps, *arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(script.Run, "advance", interrupting)
         train(script, text, **env_kwargs)
+
+
+def children():
+    return [int(file.name[6:]) for file in Path().glob("child_*")]
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or has_ended(psutil.Process(pid))

@@ -1,5 +1,6 @@
 """Tiny envs whose right answers are known. Scripts load them as toy_envs:Name-v0."""
 
+import ctypes
 import multiprocessing
 import os
 import random
@@ -120,6 +121,8 @@ class Aim(gym.Env):
             "tuple": spaces.Tuple([choice, box]),
             "dict": spaces.Dict(force=box, gear=choice),
             "binary": spaces.MultiBinary(2),
+            "counts": spaces.Box(0, 5, (2,), np.int64),
+            "stuck": spaces.Box(np.float32([-1, 0]), np.float32([1, 0])),
             "two_boxes": spaces.Tuple([box, box]),
         }[actions]
 
@@ -135,6 +138,8 @@ class Aim(gym.Env):
             miss = abs(action[0] - side / 2) + abs(action[1] - 1)
         elif self.actions == "discrete":
             miss = action != side
+        elif self.actions == "binary":
+            miss = int(action[0] != (side > 0)) + int(action[1] != (side < 0))
         elif self.actions == "multi":
             miss = int(action[0] != side) + int(action[1] != 7 - side)
         else:
@@ -172,13 +177,19 @@ class Quirky(Drift):
     threads = ThreadPoolExecutor(1)  # as JAX has: a child that is forked after its first use hangs
 
     def __init__(self, quirk=None):
-        self.quirk = quirk
+        self.quirk, self.np_random = (
+            quirk,
+            np.random.default_rng(42 if quirk == "seeded_once" else None),
+        )
         if quirk == "no_seed":
             self.reset = lambda: (np.zeros(3), {})
 
     def reset(self, seed=None, options=None):
-        super().reset(None if self.quirk == "ignores_seed" else seed)
+        super().reset(None if self.quirk in ("ignores_seed", "seeded_once") else seed)
         self.steps = self.score = 0
+        self.wins = seed % 2 == 0
+        if self.quirk == "late_bounds":
+            self.action_space = spaces.Box(-4, 4, (2,))
         self.place[0] += {"numpy": np.random.rand, "python": random.random}.get(self.quirk, int)()
         return self.place if self.quirk == "bare_reset" else (self.place, {})
 
@@ -196,6 +207,13 @@ class Quirky(Drift):
             "short_obs": (obs[:1], reward, False, False, info),
             "two_rewards": (obs, np.array([reward, 0]), False, False, info),
             "array_reward": (obs, np.array([reward]), False, False, info),
+            "tells_if_it_wins": (
+                obs,
+                reward,
+                False,
+                False,
+                {"is_success": True} if self.wins else {},
+            ),
             "lists": [obs.tolist(), reward, 0, np.False_, info],
         }.get(self.quirk, (obs, reward, False, False, info))
 
@@ -240,6 +258,12 @@ class Faulty(Drift):
                 hang()
             if strikes == "raise":
                 raise TimeoutError
+            if strikes == "dead_pipe":
+                reader, writer = os.pipe()
+                os.close(reader)
+                for stream in 1, 2:
+                    os.dup2(writer, stream)
+                print("into the void", flush=True)
             if strikes == "exit":
                 sys.exit(0)
             if strikes in ("crash", "fork_and_crash"):
@@ -343,6 +367,40 @@ class Dot(gym.Env):
         return -1.0 * (np.linalg.norm(achieved - desired, axis=-1) > 0.15)
 
 
+class Wage(Counter):
+    """Pops its reward from a dict, and prints as a simulator in C does."""
+
+    def __init__(self, config=None, loud=False):
+        super().__init__(reward=(config or {}).pop("wage", 1))
+        if loud:
+            print("from Python")
+            ctypes.CDLL(None).printf(b"from C\n")
+
+
+class Tolls(Drift):
+    """Speed pays, and costs. The last of an episode's five steps costs as much as all the others."""
+
+    action_space = spaces.Box(0, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return np.zeros(3), {}
+
+    def step(self, action):
+        self.t, speed = self.t + 1, float(action[0])
+        cost = speed**2 * (4 if self.t == 5 else 1)
+        return np.array([self.t, self.t == 4, 0]), speed, self.t == 5, False, {"cost": cost}
+
+
+def goals_in_centimetres():
+    def scale(obs):
+        return {key: 100 * x for key, x in obs.items()}
+
+    return gym.wrappers.TransformObservation(
+        gym.make("Dot-v0", disable_env_checker=True), scale, Dot.observation_space
+    )
+
+
 def pausing_hopper():
     """With TOY_PAUSE set it is slow, so that a test can stop its run half-way."""
 
@@ -354,12 +412,13 @@ def pausing_hopper():
     return gym.wrappers.TransformReward(gym.make("Hopper-v5", max_episode_steps=23), pause)
 
 
-for each in Counter, Lessons, SavedLessons, Nested, Fork, Aim, Bits:
+for each in Counter, Lessons, SavedLessons, Nested, Fork, Aim, Bits, Wage, Tolls:
     gym.register(f"{each.__name__}-v0", each)
 gym.register("Mirror-v0", Mirror, max_episode_steps=10)
 gym.register("Drift-v0", Drift, max_episode_steps=7)
 gym.register("Faulty-v0", Faulty, max_episode_steps=7)
 gym.register("Quirky-v0", Quirky, max_episode_steps=7)
 gym.register("Dot-v0", Dot, max_episode_steps=10)
+gym.register("Centimetres-v0", goals_in_centimetres)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)

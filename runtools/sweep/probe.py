@@ -11,30 +11,28 @@ from pathlib import Path
 from typing import Any
 
 
-def describe(names: dict[str, Any], flags: list[str]) -> dict[str, Any]:
-    args = names["parse_args"](flags)
-    answer = {"folder": str(names["run_folder"](args)), "args": dataclasses.asdict(args)}
+def answer(names: dict[str, Any], flags: list[str]) -> dict[str, Any]:
+    """`names` are those that the script defines."""
+    settings = {setting.name for setting in dataclasses.fields(names["Args"])}
+    found: dict[str, Any] = {"has_workers": "num_workers" in settings}
+    try:
+        args = names["parse_args"](flags)
+        found |= {"folder": str(names["run_folder"](args)), "args": dataclasses.asdict(args)}
+    except (names["RunError"], SystemExit) as error:
+        return found | {"error": str(error)}
     if "Definition" in names:  # which a script of format 1 lacks
         definition = names["Definition"](args)
-        answer["files"] = {place: str(file) for place, file in definition.files.items()}
-        answer["definition"] = definition.hash
-        answer["script"] = f"script-{names['digest'](names['SCRIPT'])}.py"
-    return answer
+        found["files"] = {place: str(file) for place, file in definition.files.items()}
+        found["definition"] = definition.hash
+        found["script"] = f"script-{names['digest'](names['SCRIPT'])}.py"
+    return found
 
 
 def main() -> None:
     script, file = Path(sys.argv[1]), Path(sys.argv[2])
     sys.path[0] = str(script.parent)  # as when the script itself is run
     names = runpy.run_path(str(script))
-    has_workers = "num_workers" in {each.name for each in dataclasses.fields(names["Args"])}
-    answers = []
-    for flags in json.loads(file.read_bytes()):
-        try:
-            answer = describe(names, flags)
-        except (names["RunError"], SystemExit) as error:
-            answer = {"error": str(error)}
-        answers.append(answer | {"has_workers": has_workers})
-    file.write_text(json.dumps(answers))
+    file.write_text(json.dumps([answer(names, flags) for flags in json.loads(file.read_bytes())]))
 
 
 if __name__ == "__main__":

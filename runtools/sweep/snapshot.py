@@ -9,7 +9,7 @@ def checksum(file: Path) -> str:
 
 
 class Snapshot:
-    """Copies of a script and of its env's modules. Of models and configs it keeps only checksums."""
+    """Copies of a script and of its env's modules. Of models and configs, only checksums."""
 
     def __init__(self, script: Path, text: bytes, env_files: dict[str, Path], logs: Path) -> None:
         modules = {place: file for place, file in env_files.items() if place.endswith(".py")}
