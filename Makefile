@@ -2,6 +2,5 @@
 # Its older MuJoCo owns the same files as the newest, so it gets a folder of its own.
 .venv/robotics: .venv/installed-dev
 	rm -rf $@ $@.partial
-	$(BIN)/pip install --no-deps --target $@.partial gymnasium-robotics "mujoco<3.12"
-	$(BIN)/pip install etils[epath] glfw pyopengl pettingzoo jinja2
+	$(BIN)/pip install --target $@.partial gymnasium-robotics "mujoco<3.12"
 	mv $@.partial $@

@@ -1,8 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "mujoco>=3.4", "numpy", "tensorboard", "tqdm"
-# ]
+# dependencies = ["torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "numpy", "tensorboard", "tqdm"]
 # ///
 """Augmented Random Search (ARS, arXiv 1803.07055), from zero or to fine-tune any policy file.
 
@@ -45,7 +43,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_origin
@@ -144,10 +142,10 @@ class Args:
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
     num_workers: int | None = flag(None, "processes that step envs; unset: one a core", high=1024)
 
-    typed: InitVar[list[str] | None] = None  # the names of the settings that were given
+    typed: InitVar[list[str] | None] = None  # the names of the settings that the user gave
 
     def __post_init__(self, typed: list[str] | None) -> None:
-        self.typed = read_settings(self, typed)
+        self.typed = read_settings(self, typed)  # type: ignore[attr-defined]
 
 
 # --- The method -----------------------------------------------------------------------------------
@@ -287,10 +285,18 @@ def play(env: "Env", args: Args, plan: Plan, env_state: list[Any]) -> Trial:
     fitness, dimension = env.score - args.shift * env.length, math.nan
     if args.postprocessor != "none":
         fitness, dimension = shape_return(args, fitness, states, *plan.scale)
-    moments = states.mean(0), states.var(0)
-    kept = np.array(states if args.num_experts > 1 else states[::100], np.float32)
-    rest = kept, np.array(actions), env.read_info(), env.get_state()
-    return Trial(env.score, fitness, dimension, env.length, *moments, *rest)
+    return Trial(
+        score=env.score,
+        fitness=fitness,
+        dimension=dimension,
+        length=env.length,
+        mean=states.mean(0),
+        var=states.var(0),
+        states=np.array(states if args.num_experts > 1 else states[::100], np.float32),
+        actions=np.array(actions),
+        info=env.read_info(),
+        env_state=env.get_state(),
+    )
 
 
 class Collector:
@@ -340,7 +346,7 @@ def update(
             for trial in (trials[place] for place in places[index, won].flat):
                 mean, var = torch.tensor(trial.mean), torch.tensor(trial.var)
                 expert.obs_moments.merge_moments(trial.length, mean, var)
-    agent.iteration += 1
+    agent.iteration.add_(1)
     best = [places[winner, i, returns[winner, i].argmax()] for i, winner in enumerate(winners)]
     return winners, [trials[place] for place in best]
 
@@ -418,7 +424,7 @@ def switch_and_squash(agent: Agent, raw_obs: Tensor, outputs: Tensor) -> Tensor:
     if not agent.squash:
         return outputs
     space = agent.action_space
-    low, high = torch.tensor(space.low.ravel()), torch.tensor(space.high.ravel())
+    low, high = outputs.new_tensor(space.low.ravel()), outputs.new_tensor(space.high.ravel())
     return stretch(outputs[:, : len(low)].tanh(), low, high)
 
 
@@ -439,13 +445,12 @@ def load_experts(args: Args, env: "Env") -> tuple[list[Expert], Expert | None, b
         raise RunError(f"{source} holds {len(networks)} experts: add --num_experts {len(networks)}")
     if head["kind"] == "squash":
         check_finite_bounds(env.action_space, str(source))
-    layers, usual = networks[0]["layers"], default_flags({})
-    theirs = {"hidden_sizes": tuple(len(x["bias"]) for x in layers[:-1] if x["kind"] == "linear")}
+    layers, theirs = networks[0]["layers"], State()
+    theirs["hidden_sizes"] = tuple(len(x["bias"]) for x in layers[:-1] if x["kind"] == "linear")
     theirs["activation"] = layers[1]["kind"] if len(layers) > 1 else args.activation
     theirs["norm_obs"] = bool(networks[0]["mean"].any())
     for name, value in theirs.items():
-        ours = getattr(args, name)
-        if ours != value and (name in args.typed or ours != usual[name]):
+        if (ours := getattr(args, name)) != value and is_given(args, name):
             raise RunError(f"{source} was trained with --{name} {value}, not {ours}")
     experts = [
         rebuild(networks[i % len(networks)], env.action_size) for i in range(args.num_experts)
@@ -597,9 +602,9 @@ class Moments(nn.Module):
         self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
 
     def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
-        self.count += count
+        self.count.add_(count)
         share, shift = count / self.count, mean - self.mean
-        self.mean += share * shift
+        self.mean.add_(share * shift)
         self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
@@ -718,9 +723,11 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
         spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
         obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real_obs])
         noise = rng.standard_normal((len(obs), env.action_size))
-        exact = copy.deepcopy(agent).cpu().double().eval()  # so that no edit passes for rounding
+        # Both play in float64, so that no edit passes for rounding.
+        exact = copy.deepcopy(agent).cpu().double().eval()
         expected = exact.act(torch.tensor(obs), torch.tensor(noise)).numpy()
-        if np.allclose(act_in_numpy(description, obs, noise), expected, rtol=1e-5, atol=1e-5):
+        described = act_in_numpy(map_arrays(description, lambda x: x.astype(float)), obs, noise)
+        if np.allclose(described, expected, rtol=1e-9, atol=1e-9):
             return description
     return {}
 
@@ -900,7 +907,7 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
             f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
             "resume exactly: draw from self.np_random, after super().reset(seed=seed)."
         )
-    return [np.float32(obs) for obs, _ in first]
+    return [np.array(obs, np.float32) for obs, _ in first]
 
 
 def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], float]]]:
@@ -971,7 +978,8 @@ class Workers:
                     pipe = free.popleft()
                     busy[pipe], job = waiting.popleft()
                     pipe.send_bytes(pickle.dumps((function, job), protocol=5))
-                for pipe in multiprocessing.connection.wait(list(busy), timeout=1):
+                ready: list[Any] = multiprocessing.connection.wait(list(busy), timeout=1)
+                for pipe in ready:
                     results[busy.pop(pipe)] = result = pickle.loads(pipe.recv_bytes())
                     if isinstance(result, RunError):
                         raise result
@@ -1046,8 +1054,9 @@ def count_cores() -> int:
 
 def stop_signals() -> list[int]:
     """Ctrl-C, a kill, a closed terminal (unless under nohup) and Windows' Ctrl-Break."""
-    known = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
-    return [x for x in known if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN]
+    others = [getattr(signal, name, signal.SIGTERM) for name in ("SIGHUP", "SIGBREAK")]
+    heard = [number for number in others if signal.getsignal(number) != signal.SIG_IGN]
+    return list({signal.SIGINT, signal.SIGTERM, *heard})
 
 
 def derive_seed(seed: int, *stream: int) -> int:
@@ -1073,7 +1082,7 @@ def set_up_torch(args: Args) -> torch.device:
         torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda _: None  # type: ignore
         return torch.device("cpu")
     with suppress(AttributeError):  # since torch 2.14, some products need a C compiler without this
-        torch.backends.python_native.triton.enabled = False
+        torch.backends.python_native.triton.enabled = False  # type: ignore[attr-defined]
     if args.torch_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -1219,6 +1228,23 @@ def named_modules(file: Path, package: list[str]) -> Iterator[str]:
             yield str(node.value).partition(":")[0]
 
 
+def is_model(file: Path) -> bool:
+    is_xml = file.suffix.lower() in (".xml", ".mjcf", ".urdf")
+    return is_xml and re.search(rb"<mujoco|<robot", file.read_bytes()) is not None
+
+
+def with_its_parts(found: list[Path]) -> list[Path]:
+    """Add all that MuJoCo may read for a model. mju_getXMLDependencies errs on some includes."""
+    models = list(filter(is_model, found))
+    text = "".join(model.read_text("utf-8", errors="replace") for model in models)
+    folders = [".", *re.findall(r"""dir\s*=\s*["'](.*?)["']""", text)]  # such as meshdir
+    names = re.findall(r"""\bfile\w*\s*=\s*["'](.*?)["']""", text)
+    places = product({model.parent for model in models}, folders, names)
+    new = {Path(os.path.abspath(Path(*place))) for place in places} - set(found)
+    parts = sorted(filter(Path.is_file, new))
+    return with_its_parts(found + parts) if parts else found
+
+
 def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
     """The user's modules, and the models and config files `named`, by their copies' places."""
     module, files = env_id.rpartition(":")[0], dict[str, Path]()
@@ -1226,14 +1252,11 @@ def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
         module = getattr(spec.entry_point, "__module__", str(spec.entry_point).partition(":")[0])
     find_modules(module, files)
     for number, file in enumerate(named):
-        kind, needed = "config", [file]
-        with suppress(OSError, mujoco.FatalError):  # the env will say what is wrong with it
-            if re.search(rb"<mujoco|<robot", file.read_bytes()):
-                read = mujoco.mju_getXMLDependencies(str(file))
-                kind, needed = "model", [file, *(Path(os.path.abspath(each)) for each in read)]
-        root = os.path.commonpath([each.parent for each in needed])
-        files |= {f"{kind}-{number}/{each.relative_to(root).as_posix()}": each for each in needed}
-    return {place: file for place, file in files.items() if file.is_file()}
+        if file.is_file():
+            kind, needed = "model" if is_model(file) else "config", with_its_parts([file])
+            root = os.path.commonpath([each.parent for each in needed])
+            files |= {f"{kind}-{number}/{x.relative_to(root).as_posix()}": x for x in needed}
+    return files
 
 
 def find_source(flags: State) -> Path:
@@ -1285,6 +1308,11 @@ class Definition:
 
 def run_folder(args: Args) -> Path:
     return Definition(replace(args)).folder
+
+
+def is_given(args: Args, name: str) -> bool:
+    is_usual = getattr(args, name) == default_flags(asdict(args))[name]
+    return name in args.typed or not is_usual  # type: ignore[attr-defined]
 
 
 # The run folder
@@ -1386,7 +1414,8 @@ def record_experiment(args: Args, definition: Definition, before: State, steps: 
 def record_start(args: Args, device: torch.device, before: State) -> State:
     """What config.json says of the latest start."""
     versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    about: State = {"typed": args.typed, "versions": versions | {"python": sys.version.split()[0]}}
+    about: State = {"versions": versions | {"python": sys.version.split()[0]}}
+    about["typed"] = args.typed  # type: ignore[attr-defined]
     about["mujoco_versions"] = sorted({mujoco.__version__, *before.get("mujoco_versions", [])})
     about["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     with suppress(OSError, subprocess.CalledProcessError):
@@ -1581,9 +1610,9 @@ class Run:
         self.say_once("This agent plays through torch, which is slower. Use rl-play --use_script.")
         return partial(act_in_torch, copy.deepcopy(agent).cpu().eval())
 
-    def evaluate(self) -> None:
+    def evaluate(self, is_last: bool = False) -> None:
         args, evaluations = self.args, self.progress.evaluations
-        if not evaluations:  # so that no policy file is ever left without a checkpoint
+        if is_last or not evaluations:  # an env may crash, and no policy should lack a checkpoint
             self.save_checkpoint()
         with ExitStack() as stack, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -1670,8 +1699,7 @@ class Run:
         progress, result = self.progress, self.result
         if not result:
             if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
-                self.save_checkpoint()  # an env may crash the process
-                self.evaluate()
+                self.evaluate(is_last=True)
             self.lap()
             self.save_checkpoint()
             scores = [score for _, score in progress.episodes]
@@ -1773,8 +1801,9 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             flags = stored["args"] | {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
-        shaped = load(find_source(flags)).get("settings", {})
-        flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
+        with suppress(RunError):  # a program may make its Args before it trains the source
+            shaped = load(find_source(flags)).get("settings", {})
+            flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):
         setattr(args, setting.name, read_setting(setting, flags[setting.name]))

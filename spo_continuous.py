@@ -1,8 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "mujoco>=3.4", "numpy", "tensorboard", "tqdm"
-# ]
+# dependencies = ["torch>=2.11", "gymnasium[mujoco]>=1.1,<2", "numpy", "tensorboard", "tqdm"]
 # ///
 """Simple Policy Optimization (SPO, arXiv 2401.16025) for continuous actions.
 
@@ -45,7 +43,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
@@ -144,10 +142,10 @@ class Args:
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
     num_workers: int | None = flag(None, "processes that step envs; unset: one a core", high=1024)
 
-    typed: InitVar[list[str] | None] = None  # the names of the settings that were given
+    typed: InitVar[list[str] | None] = None  # the names of the settings that the user gave
 
     def __post_init__(self, typed: list[str] | None) -> None:
-        self.typed = read_settings(self, typed)
+        self.typed = read_settings(self, typed)  # type: ignore[attr-defined]
 
     @property
     def batch_size(self) -> int:
@@ -531,9 +529,9 @@ class Moments(nn.Module):
         self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
 
     def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
-        self.count += count
+        self.count.add_(count)
         share, shift = count / self.count, mean - self.mean
-        self.mean += share * shift
+        self.mean.add_(share * shift)
         self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
@@ -670,9 +668,11 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
         spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
         obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real_obs])
         noise = rng.standard_normal((len(obs), env.action_size))
-        exact = copy.deepcopy(agent).cpu().double().eval()  # so that no edit passes for rounding
+        # Both play in float64, so that no edit passes for rounding.
+        exact = copy.deepcopy(agent).cpu().double().eval()
         expected = exact.act(torch.tensor(obs), torch.tensor(noise)).numpy()
-        if np.allclose(act_in_numpy(description, obs, noise), expected, rtol=1e-5, atol=1e-5):
+        described = act_in_numpy(map_arrays(description, lambda x: x.astype(float)), obs, noise)
+        if np.allclose(described, expected, rtol=1e-9, atol=1e-9):
             return description
     return {}
 
@@ -914,7 +914,7 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
             f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
             "resume exactly: draw from self.np_random, after super().reset(seed=seed)."
         )
-    return [np.float32(obs) for obs, _ in first]
+    return [np.array(obs, np.float32) for obs, _ in first]
 
 
 def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], float]]]:
@@ -985,7 +985,8 @@ class Workers:
                     pipe = free.popleft()
                     busy[pipe], job = waiting.popleft()
                     pipe.send_bytes(pickle.dumps((function, job), protocol=5))
-                for pipe in multiprocessing.connection.wait(list(busy), timeout=1):
+                ready: list[Any] = multiprocessing.connection.wait(list(busy), timeout=1)
+                for pipe in ready:
                     results[busy.pop(pipe)] = result = pickle.loads(pipe.recv_bytes())
                     if isinstance(result, RunError):
                         raise result
@@ -1060,8 +1061,9 @@ def count_cores() -> int:
 
 def stop_signals() -> list[int]:
     """Ctrl-C, a kill, a closed terminal (unless under nohup) and Windows' Ctrl-Break."""
-    known = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
-    return [x for x in known if x.name != "SIGHUP" or signal.getsignal(x) != signal.SIG_IGN]
+    others = [getattr(signal, name, signal.SIGTERM) for name in ("SIGHUP", "SIGBREAK")]
+    heard = [number for number in others if signal.getsignal(number) != signal.SIG_IGN]
+    return list({signal.SIGINT, signal.SIGTERM, *heard})
 
 
 def derive_seed(seed: int, *stream: int) -> int:
@@ -1087,7 +1089,7 @@ def set_up_torch(args: Args) -> torch.device:
         torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda _: None  # type: ignore
         return torch.device("cpu")
     with suppress(AttributeError):  # since torch 2.14, some products need a C compiler without this
-        torch.backends.python_native.triton.enabled = False
+        torch.backends.python_native.triton.enabled = False  # type: ignore[attr-defined]
     if args.torch_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -1233,6 +1235,23 @@ def named_modules(file: Path, package: list[str]) -> Iterator[str]:
             yield str(node.value).partition(":")[0]
 
 
+def is_model(file: Path) -> bool:
+    is_xml = file.suffix.lower() in (".xml", ".mjcf", ".urdf")
+    return is_xml and re.search(rb"<mujoco|<robot", file.read_bytes()) is not None
+
+
+def with_its_parts(found: list[Path]) -> list[Path]:
+    """Add all that MuJoCo may read for a model. mju_getXMLDependencies errs on some includes."""
+    models = list(filter(is_model, found))
+    text = "".join(model.read_text("utf-8", errors="replace") for model in models)
+    folders = [".", *re.findall(r"""dir\s*=\s*["'](.*?)["']""", text)]  # such as meshdir
+    names = re.findall(r"""\bfile\w*\s*=\s*["'](.*?)["']""", text)
+    places = product({model.parent for model in models}, folders, names)
+    new = {Path(os.path.abspath(Path(*place))) for place in places} - set(found)
+    parts = sorted(filter(Path.is_file, new))
+    return with_its_parts(found + parts) if parts else found
+
+
 def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
     """The user's modules, and the models and config files `named`, by their copies' places."""
     module, files = env_id.rpartition(":")[0], dict[str, Path]()
@@ -1240,14 +1259,11 @@ def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
         module = getattr(spec.entry_point, "__module__", str(spec.entry_point).partition(":")[0])
     find_modules(module, files)
     for number, file in enumerate(named):
-        kind, needed = "config", [file]
-        with suppress(OSError, mujoco.FatalError):  # the env will say what is wrong with it
-            if re.search(rb"<mujoco|<robot", file.read_bytes()):
-                read = mujoco.mju_getXMLDependencies(str(file))
-                kind, needed = "model", [file, *(Path(os.path.abspath(each)) for each in read)]
-        root = os.path.commonpath([each.parent for each in needed])
-        files |= {f"{kind}-{number}/{each.relative_to(root).as_posix()}": each for each in needed}
-    return {place: file for place, file in files.items() if file.is_file()}
+        if file.is_file():
+            kind, needed = "model" if is_model(file) else "config", with_its_parts([file])
+            root = os.path.commonpath([each.parent for each in needed])
+            files |= {f"{kind}-{number}/{x.relative_to(root).as_posix()}": x for x in needed}
+    return files
 
 
 def find_source(flags: State) -> Path:
@@ -1301,10 +1317,14 @@ def run_folder(args: Args) -> Path:
     return Definition(replace(args)).folder
 
 
+def is_given(args: Args, name: str) -> bool:
+    is_usual = getattr(args, name) == default_flags(asdict(args))[name]
+    return name in args.typed or not is_usual  # type: ignore[attr-defined]
+
+
 def kept_weights(args: Args) -> list[str]:
     """Those that a given --init_log_std sets, in place of --init_from."""
-    is_usual = args.init_log_std == default_flags(asdict(args))["init_log_std"]
-    return ["log_std"] if args.init_from and ("init_log_std" in args.typed or not is_usual) else []
+    return ["log_std"] if args.init_from and is_given(args, "init_log_std") else []
 
 
 def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
@@ -1426,7 +1446,8 @@ def record_experiment(args: Args, definition: Definition, before: State, steps: 
 def record_start(args: Args, device: torch.device, before: State) -> State:
     """What config.json says of the latest start."""
     versions = {module.__name__: module.__version__ for module in (torch, gym, mujoco, np)}
-    about: State = {"typed": args.typed, "versions": versions | {"python": sys.version.split()[0]}}
+    about: State = {"versions": versions | {"python": sys.version.split()[0]}}
+    about["typed"] = args.typed  # type: ignore[attr-defined]
     about["mujoco_versions"] = sorted({mujoco.__version__, *before.get("mujoco_versions", [])})
     about["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     with suppress(OSError, subprocess.CalledProcessError):
@@ -1621,9 +1642,9 @@ class Run:
         self.say_once("This agent plays through torch, which is slower. Use rl-play --use_script.")
         return partial(act_in_torch, copy.deepcopy(agent).cpu().eval())
 
-    def evaluate(self) -> None:
+    def evaluate(self, is_last: bool = False) -> None:
         args, evaluations = self.args, self.progress.evaluations
-        if not evaluations:  # so that no policy file is ever left without a checkpoint
+        if is_last or not evaluations:  # an env may crash, and no policy should lack a checkpoint
             self.save_checkpoint()
         with ExitStack() as stack, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -1710,8 +1731,7 @@ class Run:
         progress, result = self.progress, self.result
         if not result:
             if not progress.evaluations or progress.evaluations[-1][0] != self.steps:
-                self.save_checkpoint()  # an env may crash the process
-                self.evaluate()
+                self.evaluate(is_last=True)
             self.lap()
             self.save_checkpoint()
             scores = [score for _, score in progress.episodes]
@@ -1793,8 +1813,9 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             flags = stored["args"] | {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
-        shaped = load(find_source(flags)).get("settings", {})
-        flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
+        with suppress(RunError):  # a program may make its Args before it trains the source
+            shaped = load(find_source(flags)).get("settings", {})
+            flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):
         setattr(args, setting.name, read_setting(setting, flags[setting.name]))

@@ -55,13 +55,13 @@ class Clock:
         }
         return {"sps": (last - first) / (end - start), "ready": self.ticks[0][0], "shares": shares}
 
-    def count_as(self, part: str, kind: type, method: str, sign: int = 1) -> None:
+    def count_as(self, part: str, kind: type, method: str) -> None:
         function, calls = getattr(kind, method), self.parts.setdefault(part, [])
 
         def timed(*arguments: Any) -> Any:
             start = time.time()
             result = function(*arguments)
-            calls.append((start, sign * (time.time() - start)))
+            calls.append((start, time.time() - start))
             return result
 
         setattr(kind, method, timed)
@@ -86,9 +86,8 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
         clock.count_as("the update", script.Learner, "update")
     if "--her" in job.get("flags", []):  # all sampling, and what collecting adds to the plain kind
         clock.count_as("hindsight", script.HindsightBuffer, "sample")
-        clock.count_as("hindsight", script.HindsightCollector, "step")
-        clock.count_as("hindsight", script.Collector, "step", -1)
-        clock.count_as("hindsight", script.Network, "read")  # of the moving normaliser
+        clock.count_as("hindsight", script.HindsightBuffer, "end_episode")
+        clock.count_as("hindsight", script.Normalisers, "see")
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
         flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []
@@ -218,7 +217,7 @@ def bare_products(job: dict[str, Any]) -> float:
     device, env = script.set_up_torch(args), script.Env(args)
     buffer = script.ReplayBuffer(args, env, device)
     buffer.add(np.zeros((1, sum(buffer.widths))))
-    learner = script.Learner(args, script.Agent(args, env).to(device), buffer)
+    learner = script.Learner(args, script.Agent(args, env).to(device), buffer, None)
     with torch.profiler.profile(record_shapes=True) as profile:
         learner.update(args.learning_starts, args.learning_starts + args.policy_delay)
     products = []

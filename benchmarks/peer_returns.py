@@ -44,9 +44,11 @@ def main() -> None:
     torch.set_num_threads(1)
     model = getattr(stable_baselines3, args.method.upper())("MlpPolicy", env, **settings)
     model.learn(int(args.total_time_steps))
-    scores, _ = script.evaluate(
-        ours, lambda obs: model.policy.scale_action(model.predict(obs, deterministic=True)[0])
-    )
+
+    def act(obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return model.policy.scale_action(model.predict(obs, deterministic=True)[0])
+
+    scores = script.evaluate(ours, script.Env(ours), act)["episodic_return"]
     print(f"Evaluation return {np.mean(scores):,.1f} after {model.num_timesteps:,} steps.")
 
 

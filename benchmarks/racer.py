@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ class Stopwatch:
             return
         judge = load_script("sac" if job["library"] == "sbx" else job["method"])
         args = judge.Args(env_id=job["env_id"], eval_episodes=job["episodes"])
-        score = float(np.mean(judge.evaluate(args, make_policy())[0]))
+        with closing(judge.Env(args)) as env:
+            measured = judge.evaluate(args, env, make_policy())
+        score = float(np.mean(measured["episodic_return"]))
         self.points.append({"minutes": seconds / 60, "steps": steps, "return": score})
         if score > job["goal"] or seconds / 60 >= job["limit"]:
             raise TimeIsUp
@@ -40,7 +43,7 @@ def ours(job: dict[str, Any], watch: Stopwatch) -> None:
 
     def watched_advance(run: Any, *arguments: Any, **options: Any) -> None:
         advance(run, *arguments, **options)
-        watch.check(run.steps, lambda: script.Policy(run.evaluator.agent))
+        watch.check(run.steps, lambda: run.policy(run.parts["agent"]))
 
     script.Run.advance = watched_advance
     with tempfile.TemporaryDirectory() as folder:
@@ -85,7 +88,7 @@ def sbx_sac(job: dict[str, Any], watch: Stopwatch) -> None:
         envs, settings = like_ours(job, envs)
     model = sbx.SAC("MlpPolicy", envs, seed=job["seed"], device="cpu", **settings)
 
-    def policy(obs: np.ndarray) -> np.ndarray:
+    def policy(obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         obs = envs.normalize_obs(obs) if job["method"] == "tuned" else obs
         return model.policy.scale_action(model.predict(obs, deterministic=True)[0])
 

@@ -39,7 +39,7 @@ def write_runs(folder: Path, events: Path, count: int) -> None:
         run, method = folder / str(index), f"method_{index % 4}"
         run.mkdir(parents=True)
         (run / events.name).hardlink_to(events)
-        config = {"format": 1, "name": method, "script": "script.py", "hash": method}
+        config = {"format": 2, "name": method, "script": "script.py", "hash": method}
         config["args"] = {"env_id": f"Task{index // 4 % 5}", "seed": index // 20}
         result = {"steps": STEPS, "train_return": index % 97, "eval_return": index % 89}
         (run / "config.json").write_text(json.dumps(config))

@@ -378,7 +378,7 @@ class Wage(Counter):
 
 
 class Tolls(Drift):
-    """Speed pays, and costs. The last of an episode's five steps costs as much as all the others."""
+    """Speed pays, and costs. The last of five steps costs as much as all the others."""
 
     action_space = spaces.Box(0, 1, (1,))
 

@@ -74,6 +74,7 @@ class Layout(NamedTuple):
 def add_legend(figure: Any, lines: dict[str, Any], may_grow: bool) -> None:
     """Below the panels and no wider than the figure, in as many columns as fit."""
     width, height = figure.get_size_inches()
+    rows = figure.axes[0].get_gridspec().nrows
     renderer = (
         need("matplotlib.backends.backend_agg", "plots").FigureCanvasAgg(figure).get_renderer()
     )
@@ -91,7 +92,7 @@ def add_legend(figure: Any, lines: dict[str, Any], may_grow: bool) -> None:
         if not may_grow and needed < 0.35 * height:
             return
     # A height that was given is kept, unless the legend would leave the curves no room.
-    figure.set_figheight(height + needed if may_grow else max(height, needed + 0.5 * height))
+    figure.set_figheight(height + needed if may_grow else max(height, needed + 1.3 * rows))
 
 
 def draw_panel(

@@ -30,7 +30,8 @@ def show(cell: Any) -> str:
 
 def as_markdown(text: str) -> str:
     """Text that stays text. An underscore inside a word means nothing, and is left to be read."""
-    return re.sub(r"[\\|*<`\[~$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    marks = r"[\\|*<`\[~$]|&(?=#?\w+;)|\b_+|_+\b"
+    return re.sub(marks, lambda found: "".join(f"\\{mark}" for mark in found[0]), text)
 
 
 def write_tables(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> str:

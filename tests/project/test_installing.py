@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, SCRIPTS, ars, flags, launch, over, ppo, read, sac, spo, train, weights
+from helpers import ROOT, SCRIPTS, ars, flags, launch, over, ppo, read, spo, train, weights
 
 OWN_ENV = """
 import gymnasium
@@ -20,8 +20,8 @@ gymnasium.register("Mine-v0", "gymnasium.envs.mujoco.hopper_v5:HopperEnv", max_e
 """
 
 
-@over([ppo, sac, ars])
-def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script):
+@over([ppo, ars])
+def test_a_renamed_copy_trains_on_a_users_env_under_spawn(script, forget_modules):
     spawning = (
         "if __name__ == '__main__':\n    multiprocessing.set_start_method('spawn')\n    main()"
     )

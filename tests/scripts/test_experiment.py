@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import mujoco
 import pytest
 
 from helpers import (
@@ -114,9 +115,9 @@ def test_training_further_keeps_the_result_that_was_reached(script):
 
 @over(SCRIPTS)
 def test_a_model_that_is_edited_during_a_run_changes_nothing(script, monkeypatch):
-    def editing(*arguments, advance=script.Run.advance):
+    def editing(*arguments, advance=script.Run.advance, **options):
         change("robot/motor.xml", 'gear="1"', 'gear="-9"')
-        advance(*arguments)
+        advance(*arguments, **options)
 
     write(ROBOT)
     text, model = f"{TASK} --eval_every 64", os.path.abspath("scene.xml")
@@ -210,3 +211,38 @@ def test_a_shared_folder_plays_its_meshes_and_holds_no_config(secrets, monkeypat
     forget_modules()
     assert not any(b"hunter2" in content for content in contents("run").values())
     assert play.play(["run", "--use_script"])["mean_return"] == result["eval_return"]
+
+
+MESH = '<asset><mesh name="m" file="{}"/></asset><worldbody><geom mesh="m"/></worldbody>'
+INCLUDE, MESHDIR = '<include file="{}"/>', '<compiler meshdir="assets"/>'
+
+
+@pytest.mark.parametrize(
+    ("models", "mesh"),
+    [
+        (
+            {"a.xml": INCLUDE.format("b.xml"), "b.xml": MESHDIR + MESH.format("c.obj")},
+            "assets/c.obj",
+        ),
+        (
+            {"a.xml": MESHDIR + INCLUDE.format("b.xml"), "b.xml": MESH.format("c.obj")},
+            "assets/c.obj",
+        ),
+        ({"a.xml": INCLUDE.format("in/b.xml"), "in/b.xml": MESH.format("c.obj")}, "in/c.obj"),
+        (
+            {
+                "a.xml": INCLUDE.format("in/b.xml"),
+                "in/b.xml": INCLUDE.format("in/d.xml"),
+                "in/d.xml": MESH.format("../c.obj"),
+            },
+            "../c.obj",
+        ),
+    ],
+)
+def test_a_models_copy_holds_all_that_mujoco_reads_for_it(models, mesh):
+    files = {f"project/{name}": f"<mujoco>{text}</mujoco>" for name, text in models.items()}
+    write(files | {f"project/{mesh}": ROBOT["robot/hull.obj"]})
+    copies = spo.Definition(settings(spo, xml_file="project/a.xml")).contents
+    write({f"copy/{place}": content.decode() for place, content in copies.items()})
+    assert len(copies) == len(models) + 1
+    assert mujoco.MjModel.from_xml_path(os.path.abspath(f"copy/{next(iter(copies))}")).nmesh == 1

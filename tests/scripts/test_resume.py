@@ -168,12 +168,13 @@ def test_a_users_own_optimiser_and_schedule_resume_as_they_were(script):
     own = """
         extra = torch.optim.Adam([nn.Parameter(torch.zeros(1))], 8e-4)
         run.start(extra=extra, """
+    block = "# a stop waits for the end of this block\n                "
     decay = "extra.param_groups[0]['lr'] *= np.float64(0.8)\n                "
     copy = edited(
         script,
         {
             "\n        run.start(": own,
-            "# a stop waits for the end of this block\n                ": f"\n                {decay}",
+            block: f"{block}{decay}",
         },
     )
     train_until(copy, 128)

@@ -59,6 +59,7 @@ def test_only_seeds_of_one_experiment_share_a_folder(script, monkeypatch):
 @over(SCRIPTS)
 def test_a_name_leaves_out_the_defaults_that_come_with_init_from(script):
     args = script.parse_args(["--init_from", "old", "--exp_name", "new"])
+    Path("old").touch()
     assert script.Definition(args).name == "new,init_from=old"
 
 

@@ -57,7 +57,7 @@ def test_a_run_is_finished_with_its_own_script_and_env_from_any_folder(monkeypat
     monkeypatch.chdir("project")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     monkeypatch.syspath_prepend(".")
-    text = "from gymnasium import *\nregister('Week-v0', spec('Hopper-v5').entry_point, max_episode_steps=9)"
+    text = "import gymnasium as gym\ngym.register('Week-v0', gym.spec('Hopper-v5').entry_point)"
     Path("week.py").write_text(text)
     model = Path(gym.__file__).with_name("envs") / "mujoco/assets/hopper.xml"
     shutil.copy(model, "mine.xml")

@@ -25,11 +25,13 @@ def loop(script, text, seeds=(1, 2)):
 
 
 def test_a_report_of_two_methods_on_two_tasks():
-    results = [loop(script, task) for task in (AIM, "--env_id Hopper-v5") for script in (ppo, spo)]
-    report.report(["runs", "runs/Hopper-v5"])
+    results = [
+        loop(script, task) for task in (AIM, "--env_id toy_envs:Drift-v0") for script in (ppo, spo)
+    ]
+    report.report(["runs", "runs/toy_envs_Aim-v0"])
     rows = table()
     assert [(row["Method"], row["Seeds"]) for row in rows] == [("PPO", "2"), ("SPO", "2")] * 2
-    for row, seeds in zip(rows, results[2:] + results[:2], strict=True):
+    for row, seeds in zip(rows, results, strict=True):
         low, high = sorted(result["eval_return"] for result in seeds)
         shown = [float(row[f"Evaluation return{end}"]) for end in (" low", "", " high")]
         assert shown == pytest.approx([low, (low + high) / 2, high])

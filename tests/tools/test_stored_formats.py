@@ -151,8 +151,11 @@ def test_a_releases_run_plays_and_finishes_as_it_would_have(commit, script, text
     old, text = released(script, commit), f"{text} --total_time_steps 384 --eval_every 64"
     if "--init_from" in text:
         train(old, f"{text.replace('--init_from', '--run_dir')} --seed 2")
-    train(old, f"{text} --run_dir whole")
     stop(old, text)
+    shutil.copytree("run", "whole")
+    release = old if commit == "b28a033" else released(script, "b28a033")
+    train(release, f"{text} --run_dir whole --resume")
+    before = read("run/config.json")["hash"]
     shutil.rmtree("first", ignore_errors=True)
     assert play.play(["run", "--use_script"]) == play.play(["run"])
     manage.manage(["run", "--upgrade"])
@@ -160,7 +163,7 @@ def test_a_releases_run_plays_and_finishes_as_it_would_have(commit, script, text
     script.train(script.parse_args("--resume --run_dir run".split()))
     agents = [read(f"{folder}/policy.pt")["agent"] for folder in ("run", "whole")]
     torch.testing.assert_close(*agents, rtol=1e-4, atol=1e-5)
-    assert read("run/config.json")["hash"] == read("whole/config.json")["hash"]
+    assert read("run/config.json")["hash"] == before
     assert "not exact" not in capsys.readouterr().out
 
 
