@@ -58,7 +58,7 @@ import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, OrderEnforcing, TimeLimit
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -553,6 +553,8 @@ def say(message: str) -> None:
 
 
 def check_settings(args: Args, env: "Env") -> None:
+    if env.is_batched:
+        raise RunError(f"{args.env_id} is a batched env, and ARS needs a seed for each episode")
     check_box(args, env.action_space)
     if args.top_directions > args.num_directions:
         raise RunError(f"--top_directions cannot pass --num_directions ({args.num_directions})")
@@ -658,6 +660,8 @@ def describe_network(moments: Moments, network: nn.Module) -> State:
 
 
 def run_network(network: State, obs: np.ndarray) -> np.ndarray:
+    if "columns" in network:  # --actor_obs
+        obs = obs[:, network["columns"]]
     x = ((obs[:, None] - network["mean"]) / network["std"]).clip(-network["clip"], network["clip"])
     for layer in network["layers"]:
         if layer["kind"] == "linear":
@@ -720,8 +724,10 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
         description, rng = describe_actor(agent, env), np.random.default_rng(0)
         network = description["networks"][0]
-        spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
-        obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real_obs])
+        wide = np.geomspace(0.1, 100, 64)[:, None] * rng.standard_normal((64, env.obs_size))
+        seen = network.get("columns", slice(None))
+        wide[:, seen] = network["mean"] + network["std"] * wide[:, seen]
+        obs = np.vstack([wide, *real_obs])
         noise = rng.standard_normal((len(obs), env.action_size))
         # Both play in float64, so that no edit passes for rounding.
         exact = copy.deepcopy(agent).cpu().double().eval()
@@ -735,16 +741,22 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
 # Envs
 
 
-def make_env(args: Args) -> gym.Env:
+def make_env(args: Args, count: int = 1) -> Any:
+    """One env, or a batch of `count` if the id has only a vector_entry_point."""
     mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
     warnings.filterwarnings("ignore", ".*is out of date")
-    kwargs = {"disable_env_checker": True} | copy.deepcopy(args.env_kwargs)  # it may change them
+    module, _, name = args.env_id.rpartition(":")
+    kwargs = copy.deepcopy(args.env_kwargs)  # an env may change them
     try:
-        return gym.make(args.env_id, **kwargs)
+        if module:
+            importlib.import_module(module)
+        if name in gym.registry and gym.spec(name).entry_point is None:
+            return gym.make_vec(name, count, **kwargs)
+        return gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         is_plain = isinstance(error, gym.error.Error | ModuleNotFoundError) or "keyword" in cause
-        if args.env_id.count(":") == 1 and not is_plain:  # it may be in the user's own code
+        if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
@@ -766,17 +778,19 @@ def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
-    def __init__(self, args: Args) -> None:
-        self.args, self.env = args, make_env(args)
+    def __init__(self, args: Args, count: int = 1) -> None:
+        self.args, self.env = args, make_env(args, count)
+        self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
         mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
-        self.obs_space: Any = self.env.observation_space
-        self.action_space: Any = self.env.action_space
+        prefix = "single_" if self.is_batched else ""
+        self.obs_space = getattr(self.env, f"{prefix}observation_space")
+        self.action_space = getattr(self.env, f"{prefix}action_space")
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
         self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
-        while isinstance(self.layers[-1], gym.Wrapper):
+        while isinstance(self.layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
             self.layers.append(self.layers[-1].env)
         self.stateful = [x for x in self.layers if {"state_dict", "load_state_dict"} <= {*dir(x)}]
 
@@ -809,9 +823,9 @@ class Env:
             raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
 
     def read_info(self) -> dict[str, float]:
-        """The numbers that --log_info asks for."""
+        """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
-        for key in self.args.log_info:
+        for key in *self.args.log_info, "is_success", "success":
             with suppress(KeyError, TypeError, ValueError):
                 numbers[key] = float(np.asarray(self.info[key]).item())
         return numbers
@@ -882,8 +896,11 @@ def repeats(env: Env, episode: State) -> bool:
 
 def check_env(args: Args, env: Env) -> list[np.ndarray]:
     """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
-    if any(isinstance(layer, NormalizeObservation | NormalizeReward) for layer in env.layers):
+    kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
+    if kinds & {"NormalizeObservation", "NormalizeReward"}:
         raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
+    if env.is_batched:
+        return []
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
@@ -926,22 +943,26 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
     return episodes
 
 
-def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
-    """What is measured of each episode, by name. Episode i starts from seed i."""
-    scores, successes, infos = [], [], []
-    no_noise = np.zeros((1, env.action_size), np.float32)
+def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
+    """Episode i starts from seed i."""
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)
         ended = False
         while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, info = env.step(policy(env.obs[None], no_noise)[0])
-        scores.append(env.score)
-        successes.append(info.get("is_success", info.get("success")))
-        infos.append(env.read_info())
-    measured = {key: [each[key] for each in infos if key in each] for key in args.log_info}
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
+    """What is measured of each episode, by name."""
+    episodes = play_evaluation(args, env, policy)
+    measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
+    successes = [each.info.get("is_success", each.info.get("success")) for each in episodes]
     if any(success is not None for success in successes):  # then silence is a failure
-        measured["success_rate"] = [float(success or 0) for success in successes]
-    return measured | {"episodic_return": scores}
+        measured["success_rate"] = [success or 0.0 for success in successes]
+    return measured | {"episodic_return": [episode.score for episode in episodes]}
 
 
 # Workers
@@ -1488,7 +1509,7 @@ class Run:
         if args.track:
             import_extra("wandb", "wandb")
         seed_globals(args.seed, 0)
-        self.env = cleanup.enter_context(closing(Env(args)))
+        self.env = cleanup.enter_context(closing(Env(args, args.eval_episodes)))
         check_settings(args, self.env)
         self.recent_obs = deque(check_env(args, self.env), maxlen=64)
         self.parts: State = {}
@@ -1582,7 +1603,8 @@ class Run:
             progress.steady_seconds += seconds
         for step, score, length, info in episodes:
             about = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.curves.log(about | {f"info/{key}": value for key, value in info.items()}, step)
+            about |= {f"info/{key}": info[key] for key in self.args.log_info if key in info}
+            self.curves.log(about, step)
             self.bar.set_postfix_str(f"return {score:,.1f}", refresh=False)
             progress.episodes.append((step, score))
         while progress.episodes and progress.episodes[0][0] <= 0.9 * self.steps:
@@ -1591,7 +1613,7 @@ class Run:
             speed = progress.steady_steps / progress.steady_seconds
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
         rows = obs.reshape(-1, self.env.obs_size)
-        self.recent_obs.extend(rows[:: math.ceil(len(rows) / 64)].copy())
+        self.recent_obs.extend(rows[:: len(rows) // 64 + 1].copy())
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -1618,7 +1640,7 @@ class Run:
             torch.default_generator.manual_seed(0)
             env = self.env  # made at the start: a new one would read files that have been edited
             if self.definition.env_is_unchanged():
-                env = stack.enter_context(closing(Env(args)))
+                env = stack.enter_context(closing(Env(args, args.eval_episodes)))
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
             measured = evaluate(args, env, self.policy(self.parts["agent"]))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}

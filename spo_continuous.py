@@ -58,7 +58,8 @@ import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, OrderEnforcing, TimeLimit
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -121,6 +122,7 @@ class Args:
     )
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("tanh", "after each hidden layer")
     init_log_std: float = flag(0.0, "log of the starting std", low=-20, high=20, tuned=-1.0)
+    actor_obs: tuple[str, ...] = flag((), "the keys of a Dict observation that the actor sees")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
     eval_every: int = flag(250_000, "steps between evaluations; 0: at the end", group="evaluation")
@@ -175,7 +177,9 @@ class Agent(nn.Module):
     def __init__(self, args: Args, env: "Env") -> None:
         super().__init__()
         action_size = env.action_size
-        self.actor = mlp([env.obs_size, *args.hidden_sizes, action_size], args.activation, 0.01)
+        view = ActorView(args, env)  # all of an observation, without --actor_obs
+        self.actor = mlp([view.size, *args.hidden_sizes, action_size], args.activation, 0.01)
+        self.actor = view.before(self.actor)
         self.critic = mlp([env.obs_size, *args.critic_sizes, 1], args.activation, 1.0)
         self.log_std = nn.Parameter(torch.full((action_size,), args.init_log_std))
         self.obs_moments = Moments(env.obs_size, clip=10 if args.norm_obs else math.inf)
@@ -290,6 +294,7 @@ class Rollout(NamedTuple):
     """What the envs played, as arrays [steps, envs, ...]."""
 
     noise: np.ndarray
+    is_real: np.ndarray  # False for a step in which a batched env only resets
     obs: np.ndarray
     actions: np.ndarray
     next_obs: np.ndarray  # where an episode ends, its last observation
@@ -313,7 +318,7 @@ def play(
                 episodes.append(env.next_episode())
     columns = [np.array(column) for column in zip(*rows, strict=True)]
     by_env = [column.reshape(len(noise), len(envs), *column.shape[1:]) for column in columns]
-    return Rollout(noise, *by_env), episodes
+    return Rollout(noise, np.ones(noise.shape[:2], bool), *by_env), episodes
 
 
 class Collector:
@@ -335,7 +340,7 @@ class Collector:
         for t in range(len(returns)):
             returns[t] = self.args.gamma * self.returns + rollout.rewards[t]
             self.returns = returns[t] * ~rollout.ended[t]
-        self.agent.return_moments.merge(returns)
+        self.agent.return_moments.merge(returns[rollout.is_real])
         scaled = rollout.rewards / self.agent.return_moments.std.item()
         return rollout._replace(rewards=scaled.clip(-10, 10))
 
@@ -405,21 +410,22 @@ class Learner:
         args = self.args
         rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
         self.optimizer.param_groups[0]["lr"].fill_(rate)
-        batch = self.prepare(rollout)
+        batch, rows = self.prepare(rollout), np.flatnonzero(rollout.is_real)
         history = []
         for epoch in range(args.update_epochs):
             if args.recompute_adv and epoch > 0:
                 batch = batch._replace(**self.estimate(rollout, batch.obs))
-            for minibatch in shuffle(batch, args.num_mini_batches):
+            for minibatch in shuffle(batch, rows, args.num_mini_batches):
                 history.append(self.step(*minibatch))
-        metrics = summarise(history) | explained_variance(batch.value, batch.target)
+        metrics = summarise(history) | explained_variance(batch.value[rows], batch.target[rows])
         return metrics | {"charts/learning_rate": rate}
 
 
-def shuffle(batch: Batch, count: int) -> Iterator[tuple[Tensor, ...]]:
-    """An epoch's minibatches. All are one size: the few rows left over sit this epoch out."""
+def shuffle(batch: Batch, rows: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
+    """An epoch's minibatches of these rows. For one size, a few sit out or come twice."""
     size = len(batch.obs) // count
-    order = torch.randperm(len(batch.obs))[: count * size].to(batch.obs.device)
+    shuffled = rows[torch.randperm(len(rows)).numpy()]
+    order = torch.from_numpy(np.resize(shuffled, count * size)).to(batch.obs.device)
     return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
 
 
@@ -437,6 +443,8 @@ def train(args: Args) -> State:
         agent = Agent(args, run.env).to(run.device)
         load_initial_weights(args, run, agent)
         collector = Collector(args, agent, workers)
+        if run.env.is_batched:
+            collector = BatchCollector(args, agent, workers, run)
         learner = Learner(args, agent, run.device)
         run.start(agent=agent, collector=collector, optimizer=learner.optimizer)
 
@@ -450,9 +458,58 @@ def train(args: Args) -> State:
                 warm_up = run.steps == 0  # the first rollout only starts the normalisers
                 metrics = {} if warm_up else learner.update(rollout, progress)
                 if args.norm_obs:  # last, because the update must see what the actor saw
-                    agent.obs_moments.merge(rollout.obs)
+                    agent.obs_moments.merge(rollout.obs[rollout.is_real])
                 run.advance(args.batch_size, rollout.obs, episodes, metrics, warm_up)
         return run.finish()
+
+
+# --- Options --------------------------------------------------------------------------------------
+
+
+class BatchCollector(Collector):
+    """For a batched simulator, which steps in this process while the agent acts on its device."""
+
+    def __init__(self, args: Args, agent: Agent, workers: "Workers", run: "Run") -> None:
+        super().__init__(args, agent, workers)
+        workers.close()
+        self.batch = open_batch(args, run)
+
+    @torch.no_grad()
+    def collect(self, policy: "Policy", noise: np.ndarray) -> tuple[Rollout, list["Episode"]]:
+        self.agent.eval()
+        for step_noise in self.batch.take(noise):
+            self.batch.step(self.agent.act(self.batch.obs, step_noise))
+        self.agent.train()
+        columns, episodes = self.batch.fetch()
+        return Rollout(noise, *columns), episodes
+
+    def state_dict(self) -> State:
+        return self.batch.state_dict() | {"returns": self.returns}
+
+    def load_state_dict(self, state: State) -> None:
+        self.batch.load_state_dict(state)
+
+
+class ActorView(nn.Module):
+    """--actor_obs: takes the columns that the actor may see from flat observations."""
+
+    def __init__(self, args: Args, env: "Env") -> None:
+        super().__init__()
+        spaces = env.obs_space.spaces if isinstance(env.obs_space, gym.spaces.Dict) else {}
+        keys = args.actor_obs or env.env.metadata.get("actor_obs", ())
+        if unknown := [key for key in keys if key not in spaces]:
+            raise RunError(f"--actor_obs {unknown[0]}: the observation's keys are {list(spaces)}")
+        owners = np.repeat(list(spaces), [gym.spaces.flatdim(x) for x in spaces.values()])
+        columns = [i for key in dict.fromkeys(keys) for i in np.flatnonzero(owners == key)]
+        self.sizes = {key: gym.spaces.flatdim(spaces[key]) for key in keys}
+        self.size = len(columns) or env.obs_size
+        self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return obs.index_select(-1, self.columns)
+
+    def before(self, actor: nn.Module) -> Any:
+        return nn.Sequential(self, actor) if self.sizes else actor
 
 
 # --- The harness: nothing about the method. You may stop reading. ---------------------------------
@@ -472,10 +529,12 @@ def say(message: str) -> None:
 
 def check_settings(args: Args, env: "Env") -> None:
     check_box(args, env.action_space)
-    check_batch(args)
+    check_batch(args, env)
 
 
-def check_batch(args: Args) -> None:
+def check_batch(args: Args, env: "Env") -> None:
+    if env.is_batched and args.num_steps < 2:
+        raise RunError("a batched env needs --num_steps 2 or more: one step may only reset it")
     if args.batch_size > 1e8:
         raise RunError("a batch, --num_envs times --num_steps, can hold at most 1e8 steps")
     if args.batch_size < 2 * args.num_mini_batches:
@@ -634,6 +693,8 @@ def describe_network(moments: Moments, network: nn.Module) -> State:
 
 
 def run_network(network: State, obs: np.ndarray) -> np.ndarray:
+    if "columns" in network:  # --actor_obs
+        obs = obs[:, network["columns"]]
     x = ((obs[:, None] - network["mean"]) / network["std"]).clip(-network["clip"], network["clip"])
     for layer in network["layers"]:
         if layer["kind"] == "linear":
@@ -643,10 +704,27 @@ def run_network(network: State, obs: np.ndarray) -> np.ndarray:
     return x[:, 0]
 
 
+def describe_with_view(agent: Agent) -> State:
+    """The actor's network. After an ActorView, its normaliser has only those columns too."""
+    network, view = (
+        describe_network(agent.obs_moments, agent.actor),
+        next(agent.actor.children(), None),
+    )
+    if isinstance(view, ActorView):
+        columns = to_numpy(view.columns)
+        network |= {
+            "columns": columns.tolist(),
+            "inputs": view.sizes,
+            "layers": network["layers"][1:],
+        }
+        network |= {"mean": network["mean"][columns], "std": network["std"][columns]}
+    return network
+
+
 def describe_actor(agent: Agent, env: "Env") -> State:
     head = {"kind": "clip", "key": None, "low": env.action_space.low, "high": env.action_space.high}
     head["log_std"] = to_numpy(agent.log_std).copy()
-    return {"networks": [describe_network(agent.obs_moments, agent.actor)], "heads": [head]}
+    return {"networks": [describe_with_view(agent)], "heads": [head]}
 
 
 def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -665,8 +743,10 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
         description, rng = describe_actor(agent, env), np.random.default_rng(0)
         network = description["networks"][0]
-        spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
-        obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real_obs])
+        wide = np.geomspace(0.1, 100, 64)[:, None] * rng.standard_normal((64, env.obs_size))
+        seen = network.get("columns", slice(None))
+        wide[:, seen] = network["mean"] + network["std"] * wide[:, seen]
+        obs = np.vstack([wide, *real_obs])
         noise = rng.standard_normal((len(obs), env.action_size))
         # Both play in float64, so that no edit passes for rounding.
         exact = copy.deepcopy(agent).cpu().double().eval()
@@ -680,16 +760,22 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
 # Envs
 
 
-def make_env(args: Args) -> gym.Env:
+def make_env(args: Args, count: int = 1) -> Any:
+    """One env, or a batch of `count` if the id has only a vector_entry_point."""
     mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
     warnings.filterwarnings("ignore", ".*is out of date")
-    kwargs = {"disable_env_checker": True} | copy.deepcopy(args.env_kwargs)  # it may change them
+    module, _, name = args.env_id.rpartition(":")
+    kwargs = copy.deepcopy(args.env_kwargs)  # an env may change them
     try:
-        return gym.make(args.env_id, **kwargs)
+        if module:
+            importlib.import_module(module)
+        if name in gym.registry and gym.spec(name).entry_point is None:
+            return gym.make_vec(name, count, **kwargs)
+        return gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         is_plain = isinstance(error, gym.error.Error | ModuleNotFoundError) or "keyword" in cause
-        if args.env_id.count(":") == 1 and not is_plain:  # it may be in the user's own code
+        if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
@@ -702,6 +788,12 @@ def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
     return clip_to(space, action)
 
 
+def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """to_env_action for a batch, in torch."""
+    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
+    return lambda actions: actions.view(-1, *low.shape).clamp(low, high)
+
+
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
     """Half the cost of np.clip, which counts at every step."""
     above_low = np.maximum(action.reshape(space.shape), space.low)
@@ -711,17 +803,19 @@ def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
-    def __init__(self, args: Args) -> None:
-        self.args, self.env = args, make_env(args)
+    def __init__(self, args: Args, count: int = 1) -> None:
+        self.args, self.env = args, make_env(args, count)
+        self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
         mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
-        self.obs_space: Any = self.env.observation_space
-        self.action_space: Any = self.env.action_space
+        prefix = "single_" if self.is_batched else ""
+        self.obs_space = getattr(self.env, f"{prefix}observation_space")
+        self.action_space = getattr(self.env, f"{prefix}action_space")
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
         self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
-        while isinstance(self.layers[-1], gym.Wrapper):
+        while isinstance(self.layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
             self.layers.append(self.layers[-1].env)
         self.stateful = [x for x in self.layers if {"state_dict", "load_state_dict"} <= {*dir(x)}]
 
@@ -754,9 +848,9 @@ class Env:
             raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
 
     def read_info(self) -> dict[str, float]:
-        """The numbers that --log_info asks for."""
+        """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
-        for key in self.args.log_info:
+        for key in *self.args.log_info, "is_success", "success":
             with suppress(KeyError, TypeError, ValueError):
                 numbers[key] = float(np.asarray(self.info[key]).item())
         return numbers
@@ -889,8 +983,11 @@ def restore_envs(envs: list[TrainingEnv], states: list[State]) -> None:
 
 def check_env(args: Args, env: Env) -> list[np.ndarray]:
     """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
-    if any(isinstance(layer, NormalizeObservation | NormalizeReward) for layer in env.layers):
+    kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
+    if kinds & {"NormalizeObservation", "NormalizeReward"}:
         raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
+    if env.is_batched:
+        return []
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
@@ -933,22 +1030,152 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
     return episodes
 
 
-def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
-    """What is measured of each episode, by name. Episode i starts from seed i."""
-    scores, successes, infos = [], [], []
-    no_noise = np.zeros((1, env.action_size), np.float32)
+def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
+    """Episode i starts from seed i."""
+    if env.is_batched:
+        return BatchedEnv(env, torch.device("cpu")).play_first_episodes(policy)
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)
         ended = False
         while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, info = env.step(policy(env.obs[None], no_noise)[0])
-        scores.append(env.score)
-        successes.append(info.get("is_success", info.get("success")))
-        infos.append(env.read_info())
-    measured = {key: [each[key] for each in infos if key in each] for key in args.log_info}
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
+    """What is measured of each episode, by name."""
+    episodes = play_evaluation(args, env, policy)
+    measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
+    successes = [each.info.get("is_success", each.info.get("success")) for each in episodes]
     if any(success is not None for success in successes):  # then silence is a failure
-        measured["success_rate"] = [float(success or 0) for success in successes]
-    return measured | {"episodic_return": scores}
+        measured["success_rate"] = [success or 0.0 for success in successes]
+    return measured | {"episodic_return": [episode.score for episode in episodes]}
+
+
+class BatchedEnv:
+    """Steps a VectorEnv with flat tensors on a device. Its steps reach the host many at a time."""
+
+    def __init__(self, env: Env, device: torch.device, logged: int = 0) -> None:
+        self.env, self.device, self.size = env, device, env.env.num_envs
+        self.mode = AutoresetMode(env.env.metadata.get("autoreset_mode", "NextStep"))
+        if self.mode is AutoresetMode.DISABLED:
+            raise RunError("a batched env must reset itself: its autoreset_mode is DISABLED")
+        self.to_env_actions = batch_decoder(env.action_space, device)
+        self.keys = [*env.args.log_info, "is_success", "success"]
+        # The episodes of a random few envs tell as much as those of thousands.
+        self.is_logged = np.random.default_rng(0).permutation(self.size) < (logged or self.size)
+
+    def reset(self, seed: int, steps: int = 0) -> None:
+        obs, _ = self.env.env.reset(seed=seed)
+        example = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
+        self.home = example.device if isinstance(example, Tensor) else None  # None for NumPy
+        self.obs, self.steps = self.flatten(self.env.obs_space, obs), steps
+        self.is_real = torch.ones(self.size, dtype=torch.bool, device=self.device)
+        self.scores, self.lengths = np.zeros(self.size), np.zeros(self.size, int)
+        self.pending: list[tuple[Tensor, ...]] = []
+
+    def take(self, array: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A copy, since envs reuse their arrays."""
+        return torch.as_tensor(array).to(self.device, dtype, copy=True)
+
+    def flatten(self, space: gym.Space, obs: Any) -> Tensor:
+        if isinstance(space, gym.spaces.Dict):
+            return torch.cat([self.flatten(part, obs[key]) for key, part in space.items()], 1)
+        if not isinstance(space, Box) or math.prod(obs.shape) != self.size * space.low.size:
+            raise RunError(f"a batch's observations must fit a Box or a Dict of them, not {space}")
+        return self.take(obs).reshape(self.size, -1)
+
+    def step(self, actions: Tensor) -> State:
+        """It returns the step's `info`."""
+        given, space = self.to_env_actions(actions), self.env.action_space
+        given = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
+        obs, rewards, terminated, truncated, info = self.env.env.step(given)
+        terminated = self.take(terminated, torch.bool)
+        ended = terminated | self.take(truncated, torch.bool)
+        before, self.obs = self.obs, self.flatten(self.env.obs_space, obs)
+        is_real, next_obs, last_info = self.is_real, self.obs, info
+        if self.mode is AutoresetMode.NEXT_STEP:  # the step after an episode only resets its env
+            self.is_real = ~ended
+        else:
+            next_obs = torch.where(ended[:, None], self.final_obs(info), self.obs)
+            last_info = info.get("final_info", info)
+        rewards, numbers = self.take(rewards, torch.float64).view(-1), self.read_info(last_info)
+        self.pending.append(
+            (is_real, before, actions, next_obs, rewards, terminated, ended, numbers)
+        )
+        return info
+
+    def final_obs(self, info: State) -> Tensor:
+        space, final = self.env.obs_space, info.get("final_obs")
+        if final is None:
+            return torch.full_like(self.obs, math.nan)  # which shows if an episode has ended
+        if isinstance(final, np.ndarray) and final.dtype == object:  # None where one goes on
+            blank = np.zeros(self.env.obs_size)
+            return self.take(
+                np.array([blank if x is None else gym.spaces.flatten(space, x) for x in final])
+            )
+        return self.flatten(space, final)
+
+    def read_info(self, info: State) -> Tensor:
+        """[envs, keys], and NaN where an env gives no such number."""
+        numbers = torch.full((self.size, len(self.keys)), math.nan, device=self.device)
+        for column, key in enumerate(self.keys):
+            with suppress(KeyError, TypeError, RuntimeError):
+                numbers[:, column] = self.take(info[key])
+                numbers[:, column].masked_fill_(~self.take(info[f"_{key}"], torch.bool), math.nan)
+        return numbers
+
+    def fetch(self) -> tuple[list[np.ndarray], list[Episode]]:
+        """The latest steps, as arrays [steps, envs, ...], and the episodes that ended in them."""
+        *columns, numbers = (to_numpy(torch.stack(x)) for x in zip(*self.pending, strict=True))
+        is_real, obs, actions, next_obs, rewards, terminated, ended = columns
+        rewards[~is_real], self.pending, episodes = 0, [], []
+        if not all(math.isfinite(np.vdot(x, x)) for x in (obs, actions, next_obs, rewards)):
+            raise RunError(
+                "the batch has a NaN or an overflow, or ends an episode without final_obs"
+            )
+        for t in range(len(obs)):
+            self.scores += rewards[t]
+            self.lengths += is_real[t]
+            for i in np.flatnonzero(ended[t] & self.is_logged).tolist():
+                named = zip(self.keys, numbers[t, i].tolist(), strict=True)
+                info = {key: number for key, number in named if not math.isnan(number)}
+                episodes.append(
+                    Episode(self.steps + i + 1, self.scores[i].item(), self.lengths[i].item(), info)
+                )
+            self.scores[ended[t]] = self.lengths[ended[t]] = 0
+            self.steps += self.size
+        return columns, episodes
+
+    def play_first_episodes(self, policy: Policy) -> list[Episode]:
+        first: dict[int, Episode] = {}
+        no_noise = np.zeros((self.size, self.env.action_size), np.float32)
+        self.reset(0)
+        while len(first) < self.size and self.steps < LONGEST_EPISODE * self.size:
+            self.step(torch.from_numpy(policy(self.obs.numpy(), no_noise)))
+            for episode in self.fetch()[1]:
+                first.setdefault((episode.step - 1) % self.size, episode)
+        return [
+            first.get(i, Episode(0, self.scores[i], LONGEST_EPISODE, {})) for i in range(self.size)
+        ]
+
+    def state_dict(self) -> State:
+        steps = self.steps + self.size * len(self.pending)
+        return {"envs": [{"env_state": self.env.get_state()}], "steps": steps}
+
+    def load_state_dict(self, state: State) -> None:
+        """No simulator's episodes can be restored, so new ones start."""
+        self.env.set_state(state["envs"][0]["env_state"])
+        self.reset(derive_seed(self.env.args.seed, state["steps"]), state["steps"])
+
+
+def open_batch(args: Args, run: "Run") -> BatchedEnv:
+    env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
+    batch = BatchedEnv(env, run.device, logged=256)
+    batch.reset(derive_seed(args.seed, 0))
+    return batch
 
 
 # Workers
@@ -1282,7 +1509,8 @@ def other_inputs(args: Args) -> object:
     return kept_weights(args)
 
 
-SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "norm_obs"  # come with --init_from
+# --init_from brings these with the networks that they shaped.
+SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "actor_obs", "norm_obs"
 
 
 class Definition:
@@ -1520,7 +1748,7 @@ class Run:
         if args.track:
             import_extra("wandb", "wandb")
         seed_globals(args.seed, 0)
-        self.env = cleanup.enter_context(closing(Env(args)))
+        self.env = cleanup.enter_context(closing(Env(args, args.eval_episodes)))
         check_settings(args, self.env)
         self.recent_obs = deque(check_env(args, self.env), maxlen=64)
         self.parts: State = {}
@@ -1614,7 +1842,8 @@ class Run:
             progress.steady_seconds += seconds
         for step, score, length, info in episodes:
             about = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.curves.log(about | {f"info/{key}": value for key, value in info.items()}, step)
+            about |= {f"info/{key}": info[key] for key in self.args.log_info if key in info}
+            self.curves.log(about, step)
             self.bar.set_postfix_str(f"return {score:,.1f}", refresh=False)
             progress.episodes.append((step, score))
         while progress.episodes and progress.episodes[0][0] <= 0.9 * self.steps:
@@ -1623,7 +1852,7 @@ class Run:
             speed = progress.steady_steps / progress.steady_seconds
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
         rows = obs.reshape(-1, self.env.obs_size)
-        self.recent_obs.extend(rows[:: math.ceil(len(rows) / 64)].copy())
+        self.recent_obs.extend(rows[:: len(rows) // 64 + 1].copy())
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -1650,7 +1879,7 @@ class Run:
             torch.default_generator.manual_seed(0)
             env = self.env  # made at the start: a new one would read files that have been edited
             if self.definition.env_is_unchanged():
-                env = stack.enter_context(closing(Env(args)))
+                env = stack.enter_context(closing(Env(args, args.eval_episodes)))
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
             measured = evaluate(args, env, self.policy(self.parts["agent"]))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}

@@ -56,8 +56,9 @@ import mujoco
 import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, OrderEnforcing, TimeLimit
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -125,6 +126,7 @@ class Args:
     )
     activation: Literal["tanh", "relu", "elu", "silu"] = flag("relu", "after each hidden layer")
     layer_norm: bool = flag(False, "normalise the critics' hidden layers", tuned=True)
+    actor_obs: tuple[str, ...] = flag((), "the keys of a Dict observation that the actor sees")
     init_from: str = flag("", "start from the weights of this run folder or policy file")
 
     her: Literal["none", "future", "final"] = flag(
@@ -205,7 +207,9 @@ class Agent(nn.Module):
         obs_size, action_size = env.obs_size, env.action_size
         critic = partial(mlp, activation=args.activation, layer_norm=args.layer_norm)
         twins = partial(StackedLinear, args.num_critics)
-        self.actor = mlp([obs_size, *args.hidden_sizes, action_size], args.activation)
+        view = ActorView(args, env)  # all of an observation, without --actor_obs
+        self.actor = mlp([view.size, *args.hidden_sizes, action_size], args.activation)
+        self.actor = view.before(self.actor)
         self.critics = critic([obs_size + action_size, *args.critic_sizes, 1], linear=twins)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
@@ -277,8 +281,12 @@ def compute_loss(
 # --- Experience -----------------------------------------------------------------------------------
 
 
+Selection = np.ndarray | slice
+ALL = slice(None)
+
+
 class ReplayBuffer:
-    """The latest transitions as float32 rows. Step t of env i is in row t * num_envs + i."""
+    """The latest transitions as float32 rows, in the order of their steps and then of the envs."""
 
     extra_columns = 0
 
@@ -290,10 +298,14 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
-    def add(self, *columns: np.ndarray) -> None:
-        """One step of every env, in the order of Transitions' fields."""
-        rows, start = np.column_stack(columns).astype(np.float32), self.added % len(self.rows)
-        self.rows[start : start + len(rows)] = torch.from_numpy(rows)
+    def add(self, *columns: np.ndarray, envs: Selection = ALL) -> None:
+        """One step of these envs, from a row for every env in the order of Transitions' fields."""
+        rows = torch.from_numpy(np.column_stack(columns).astype(np.float32)[envs])
+        start = self.added % len(self.rows)
+        room = len(self.rows) - start
+        self.rows[start : start + len(rows)] = rows[:room]
+        if len(rows) > room:
+            self.rows[: len(rows) - room] = rows[room:]
         self.added += len(rows)
 
     def end_episode(self, index: int, length: int, score: float) -> None:
@@ -324,6 +336,7 @@ class ReplayBuffer:
 class Steps(NamedTuple):
     """One step of every env, as arrays [envs, ...]."""
 
+    is_real: Selection  # all but those of a batched env that only reset in this step
     obs: np.ndarray
     actions: np.ndarray
     next_obs: np.ndarray
@@ -339,28 +352,32 @@ class Collector:
         self, args: Args, agent: Agent, buffer: ReplayBuffer, envs: list["TrainingEnv"]
     ) -> None:
         self.args, self.policy, self.buffer, self.envs = args, LivePolicy(agent), buffer, envs
-        self.shape = len(envs), envs[0].action_size
+        self.shape = args.num_envs, buffer.widths[1]  # of a step's actions
         self.noise = np.zeros(self.shape, np.float32)
 
-    def explore(self, obs: np.ndarray) -> np.ndarray:
+    def draw_noise(self) -> np.ndarray:
         args = self.args
         std = interpolate(args.exploration_noise, self.buffer.added / args.total_time_steps)
-        kept = 0.85 if args.noise == "ou" else 0.0  # Ornstein-Uhlenbeck with theta 0.15
-        goes_on = np.array([[env.length > 0] for env in self.envs])
-        self.noise = kept * self.noise * goes_on + std * torch.randn(self.shape).numpy()
-        return self.policy(obs, self.noise)
+        noise = std * torch.randn(self.shape).numpy()
+        if args.noise == "ou":  # Ornstein-Uhlenbeck with theta 0.15, anew in each episode
+            noise += 0.85 * self.noise * np.array([[env.length > 0] for env in self.envs])
+        self.noise = noise
+        return noise
 
-    def step(self, warm_up: bool) -> tuple[Steps, list["Episode"]]:
-        """Step every env, and report the episodes that end."""
+    def draw_actions(self) -> np.ndarray:
+        return 2 * torch.rand(self.shape).numpy() - 1
+
+    def step(self, warm_up: bool) -> tuple[list[Steps], list["Episode"]]:
+        """Step every env. It returns the steps to store, and the episodes that ended."""
         obs = np.array([env.obs for env in self.envs])
-        actions = 2 * torch.rand(self.shape).numpy() - 1 if warm_up else self.explore(obs)
+        actions = self.draw_actions() if warm_up else self.policy(obs, self.draw_noise())
         outcomes, episodes = [], []
         for env, action in zip(self.envs, actions, strict=True):
             next_obs, reward, terminated, ended, info = env.step(action)
             outcomes.append((next_obs, reward, terminated, ended))
             if ended:
                 episodes.append(env.next_episode())
-        return Steps(obs, actions, *map(np.array, zip(*outcomes, strict=True))), episodes
+        return [Steps(ALL, obs, actions, *map(np.array, zip(*outcomes, strict=True)))], episodes
 
     def store(self, steps: Steps, episodes: list["Episode"]) -> None:
         self.buffer.add(steps.obs, steps.next_obs, steps.actions, steps.rewards, steps.terminated)
@@ -464,7 +481,7 @@ def train(args: Args) -> State:
         load_initial_weights(args, run, agent)
         buffer = choose_buffer(args)(args, run.env, run.device)
         demos = load_demos(args, run.env, buffer) if args.demos else None
-        collector = Collector(args, agent, buffer, open_envs(args, cleanup, demos))
+        collector = choose_collector(args, run, agent, buffer, demos)
         normalisers = Normalisers(args, agent, buffer, demos)
         learner = Learner(args, agent, buffer, demos)
         parts = {"buffer": buffer, "collector": collector, "normalisers": normalisers}
@@ -472,12 +489,14 @@ def train(args: Args) -> State:
 
         while run.goes_on(args.num_envs):
             warm_up = run.steps < args.learning_starts
-            steps, episodes = collector.step(warm_up)
+            played, episodes = collector.step(warm_up)
             with run.changing():  # a stop waits for the end of this block
-                collector.store(steps, episodes)
-                normalisers.see(steps, warm_up)
+                for steps in played:
+                    collector.store(steps, episodes)
+                    normalisers.see(steps, warm_up)
                 metrics = learner.update(run.steps, run.steps + args.num_envs)
-                run.advance(args.num_envs, steps.obs, episodes, metrics, warm_up)
+                obs = np.array([steps.obs for steps in played])
+                run.advance(args.num_envs, obs, episodes, metrics, warm_up)
         return run.finish()
 
 
@@ -488,6 +507,70 @@ def choose_buffer(args: Args) -> type[ReplayBuffer]:
     if args.her != "none":
         return HindsightBuffer
     return NStepBuffer if args.n_step > 1 else ReplayBuffer
+
+
+def choose_collector(
+    args: Args, run: "Run", agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
+) -> Collector:
+    if run.env.is_batched:
+        return BatchCollector(args, agent, buffer, open_batch(args, run))
+    return Collector(args, agent, buffer, open_envs(args, run.cleanup, demos))
+
+
+class BatchCollector(Collector):
+    """For a batched simulator. From one on a GPU, the steps come to the buffer 16 at a time."""
+
+    def __init__(self, args: Args, agent: Agent, buffer: ReplayBuffer, batch: "BatchedEnv") -> None:
+        super().__init__(args, agent, buffer, [])
+        self.batch = batch
+
+    def step(self, warm_up: bool) -> tuple[list[Steps], list["Episode"]]:
+        args, batch = self.args, self.batch
+        drawn = batch.take(self.draw_actions() if warm_up else self.draw_noise())
+        batch.step(drawn if warm_up else self.policy.act(batch.obs, drawn))
+        steps = batch.state_dict()["steps"]
+        is_due = steps - args.num_envs < args.learning_starts <= steps or not len(self.buffer)
+        is_due |= len(batch.pending) == 16 or steps + args.num_envs > args.total_time_steps
+        if batch.home and batch.home.type != "cpu" and not is_due:
+            return [], []
+        columns, episodes = batch.fetch()
+        return [Steps(*step) for step in zip(*columns, strict=True)], episodes
+
+    def store(self, steps: Steps, episodes: list["Episode"]) -> None:
+        columns = steps.obs, steps.next_obs, steps.actions, steps.rewards, steps.terminated
+        self.buffer.add(*columns, envs=steps.is_real)
+        for index in np.flatnonzero(steps.ended).tolist():
+            self.buffer.end_episode(index, 0, 0.0)
+
+    def state_dict(self) -> State:
+        return self.batch.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self.batch.load_state_dict(state)
+        for index in range(self.args.num_envs):
+            self.buffer.end_episode(index, 0, 0.0)
+
+
+class ActorView(nn.Module):
+    """--actor_obs: takes the columns that the actor may see from flat observations."""
+
+    def __init__(self, args: Args, env: "Env") -> None:
+        super().__init__()
+        spaces = env.obs_space.spaces if isinstance(env.obs_space, gym.spaces.Dict) else {}
+        keys = args.actor_obs or env.env.metadata.get("actor_obs", ())
+        if unknown := [key for key in keys if key not in spaces]:
+            raise RunError(f"--actor_obs {unknown[0]}: the observation's keys are {list(spaces)}")
+        owners = np.repeat(list(spaces), [gym.spaces.flatdim(x) for x in spaces.values()])
+        columns = [i for key in dict.fromkeys(keys) for i in np.flatnonzero(owners == key)]
+        self.sizes = {key: gym.spaces.flatdim(spaces[key]) for key in keys}
+        self.size = len(columns) or env.obs_size
+        self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return obs.index_select(-1, self.columns)
+
+    def before(self, actor: nn.Module) -> Any:
+        return nn.Sequential(self, actor) if self.sizes else actor
 
 
 def choose_moments(args: Args, obs_size: int) -> tuple["Moments", "Moments | None"]:
@@ -522,8 +605,8 @@ class Normalisers:
             return
         returns = args.gamma * self.returns + steps.rewards
         self.returns = np.where(steps.ended, 0, returns)
-        self.unmerged.extend(np.column_stack([steps.obs, returns]))
-        if warm_up or len(self.unmerged) >= 100:  # which costs far less than at every step
+        self.unmerged.extend(np.column_stack([steps.obs, returns])[steps.is_real])
+        if len(self.unmerged) >= (1 if warm_up else 100):  # which costs less than at every step
             seen, self.unmerged = np.array(self.unmerged), []
             if moves_obs:
                 agent.obs_moments.merge(seen[:, :-1])
@@ -552,35 +635,37 @@ class NStepBuffer(ReplayBuffer):
         # The host's copy of the latest rows, newest first, and each episode's length so far.
         self.latest = np.zeros((steps, args.num_envs, self.rows.shape[1]), np.float32)
         self.lengths = np.zeros(args.num_envs, int)
+        self.places = np.zeros((steps, args.num_envs), int)  # of those rows in the buffer
 
-    def add(self, *columns: np.ndarray) -> None:
+    def add(self, *columns: np.ndarray, envs: Selection = ALL) -> None:
         latest, next_obs = self.latest, slice(self.obs_size, 2 * self.obs_size)
         for step in np.column_stack(columns).reshape(-1, *latest.shape[1:]):
-            latest[1:], latest[0] = latest[:-1], step
+            latest[1:], latest[0], self.places[1:] = latest[:-1], step, self.places[:-1]
             for age in range(1, len(latest)):
                 grows, weight = self.lengths >= age, self.gamma**age
                 new = step[grows]
                 latest[age, grows, next_obs] = new[:, next_obs]
                 latest[age, grows, -2] += weight * new[:, -2]
                 latest[age, grows, -1] = 1 - weight * (1 - new[:, -1])
-            self.lengths += 1
-            self.added += len(step)
-            rows = np.concatenate(latest[::-1])[-self.added :]
-            places = torch.arange(self.added - len(rows), self.added, device=self.rows.device)
-            self.rows.index_copy_(0, places % len(self.rows), torch.from_numpy(rows).to(self.rows))
+            self.lengths[envs] += 1
+            self.places[0, envs] = self.added + np.arange(len(step[envs]))
+            self.added += len(step[envs])
+            changed = np.arange(len(latest))[:, None] < self.lengths
+            places = torch.from_numpy(self.places[changed] % len(self.rows)).to(self.rows.device)
+            self.rows.index_copy_(0, places, torch.from_numpy(latest[changed]).to(self.rows))
 
     def end_episode(self, index: int, length: int, score: float) -> None:
         self.lengths[index] = 0
 
     def state_dict(self) -> State:
-        return super().state_dict() | {"latest": self.latest, "lengths": self.lengths}
+        own = {"latest": self.latest, "lengths": self.lengths, "places": self.places}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.latest, self.lengths = state["latest"].numpy(), state["lengths"].numpy()
+        self.places = state["places"].numpy()
 
-
-# Hindsight
 
 # --- Hindsight and demonstrations -----------------------------------------------------------------
 
@@ -701,7 +786,7 @@ class HindsightBuffer(ReplayBuffer):
         self.last_goals = np.empty(0)  # where each demonstration ended, if it holds those
         self.say_once = cache(say)
 
-    def add(self, *columns: np.ndarray) -> None:
+    def add(self, *columns: np.ndarray, envs: Selection = ALL) -> None:
         super().add(*columns, np.full(len(columns[0]), np.inf))
 
     def end_episode(self, index: int, length: int, score: float) -> None:
@@ -900,6 +985,8 @@ def say(message: str) -> None:
 def check_settings(args: Args, env: "Env") -> None:
     check_box(args, env.action_space)
     check_finite_bounds(env.action_space, ALGORITHM.upper())
+    if env.is_batched and (args.her != "none" or args.noise == "ou"):
+        raise RunError("--her and --noise ou do not work on a batched env")
     last_step = args.total_time_steps // args.num_envs * args.num_envs
     if updates_due(args, last_step) < args.policy_delay:
         raise RunError(
@@ -1096,20 +1183,21 @@ class LivePolicy:
         self.agent, self.device = agent, agent.obs_moments.mean.device
         self.with_modes = [module for module in agent.modules() if type(module) not in plain]
 
-    @torch.no_grad()
     def __call__(self, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         both = torch.from_numpy(np.concatenate([obs, noise], 1)).to(self.device)
-        self.set_training(False)
-        actions = to_numpy(self.agent.act(both[:, : obs.shape[1]], both[:, obs.shape[1] :]))
-        self.set_training(True)
+        actions = to_numpy(self.act(both[:, : obs.shape[1]], both[:, obs.shape[1] :]))
         if not math.isfinite(actions.sum()):
             raise RunError("the actions are NaN: try a lower learning rate")
         return actions
 
-    def set_training(self, training: bool) -> None:
-        """For every module, that would add a twentieth to the cost of a step."""
+    def act(self, obs: Tensor, noise: Tensor) -> Tensor:
+        for module in self.with_modes:  # agent.eval() would add a twentieth to the cost of a step
+            module.training = False
+        with torch.no_grad():
+            actions = self.agent.act(obs, noise)
         for module in self.with_modes:
-            module.training = training
+            module.training = True
+        return actions
 
 
 # Policies, from observations and noise to actions. A plain actor is described as arrays, which a
@@ -1135,6 +1223,8 @@ def describe_network(moments: Moments, network: nn.Module) -> State:
 
 
 def run_network(network: State, obs: np.ndarray) -> np.ndarray:
+    if "columns" in network:  # --actor_obs
+        obs = obs[:, network["columns"]]
     x = ((obs[:, None] - network["mean"]) / network["std"]).clip(-network["clip"], network["clip"])
     for layer in network["layers"]:
         if layer["kind"] == "linear":
@@ -1144,6 +1234,23 @@ def run_network(network: State, obs: np.ndarray) -> np.ndarray:
     return x[:, 0]
 
 
+def describe_with_view(agent: Agent) -> State:
+    """The actor's network. After an ActorView, its normaliser has only those columns too."""
+    network, view = (
+        describe_network(agent.obs_moments, agent.actor),
+        next(agent.actor.children(), None),
+    )
+    if isinstance(view, ActorView):
+        columns = to_numpy(view.columns)
+        network |= {
+            "columns": columns.tolist(),
+            "inputs": view.sizes,
+            "layers": network["layers"][1:],
+        }
+        network |= {"mean": network["mean"][columns], "std": network["std"][columns]}
+    return network
+
+
 def describe_actor(agent: Agent, env: "Env") -> State:
     head = {
         "kind": "squash",
@@ -1151,7 +1258,7 @@ def describe_actor(agent: Agent, env: "Env") -> State:
         "low": env.action_space.low,
         "high": env.action_space.high,
     }
-    return {"networks": [describe_network(agent.obs_moments, agent.actor)], "heads": [head]}
+    return {"networks": [describe_with_view(agent)], "heads": [head]}
 
 
 def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -1169,8 +1276,10 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
         description, rng = describe_actor(agent, env), np.random.default_rng(0)
         network = description["networks"][0]
-        spread = np.geomspace(0.1, 100, 64)[:, None] * network["std"]
-        obs = np.vstack([network["mean"] + spread * rng.standard_normal(spread.shape), *real_obs])
+        wide = np.geomspace(0.1, 100, 64)[:, None] * rng.standard_normal((64, env.obs_size))
+        seen = network.get("columns", slice(None))
+        wide[:, seen] = network["mean"] + network["std"] * wide[:, seen]
+        obs = np.vstack([wide, *real_obs])
         noise = rng.standard_normal((len(obs), env.action_size))
         # Both play in float64, so that no edit passes for rounding.
         exact = copy.deepcopy(agent).cpu().double().eval()
@@ -1184,16 +1293,22 @@ def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
 # Envs
 
 
-def make_env(args: Args) -> gym.Env:
+def make_env(args: Args, count: int = 1) -> Any:
+    """One env, or a batch of `count` if the id has only a vector_entry_point."""
     mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
     warnings.filterwarnings("ignore", ".*is out of date")
-    kwargs = {"disable_env_checker": True} | copy.deepcopy(args.env_kwargs)  # it may change them
+    module, _, name = args.env_id.rpartition(":")
+    kwargs = copy.deepcopy(args.env_kwargs)  # an env may change them
     try:
-        return gym.make(args.env_id, **kwargs)
+        if module:
+            importlib.import_module(module)
+        if name in gym.registry and gym.spec(name).entry_point is None:
+            return gym.make_vec(name, count, **kwargs)
+        return gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         is_plain = isinstance(error, gym.error.Error | ModuleNotFoundError) or "keyword" in cause
-        if args.env_id.count(":") == 1 and not is_plain:  # it may be in the user's own code
+        if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
 
@@ -1206,6 +1321,12 @@ def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
     return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
 
 
+def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """to_env_action for a batch, in torch."""
+    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
+    return lambda actions: stretch(actions.reshape(-1, *low.shape), low, high).clamp(low, high)
+
+
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
     """Half the cost of np.clip, which counts at every step."""
     above_low = np.maximum(action.reshape(space.shape), space.low)
@@ -1215,17 +1336,19 @@ def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
-    def __init__(self, args: Args) -> None:
-        self.args, self.env = args, make_env(args)
+    def __init__(self, args: Args, count: int = 1) -> None:
+        self.args, self.env = args, make_env(args, count)
+        self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
         mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
-        self.obs_space: Any = self.env.observation_space
-        self.action_space: Any = self.env.action_space
+        prefix = "single_" if self.is_batched else ""
+        self.obs_space = getattr(self.env, f"{prefix}observation_space")
+        self.action_space = getattr(self.env, f"{prefix}action_space")
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
         self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
-        while isinstance(self.layers[-1], gym.Wrapper):
+        while isinstance(self.layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
             self.layers.append(self.layers[-1].env)
         self.stateful = [x for x in self.layers if {"state_dict", "load_state_dict"} <= {*dir(x)}]
 
@@ -1258,9 +1381,9 @@ class Env:
             raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
 
     def read_info(self) -> dict[str, float]:
-        """The numbers that --log_info asks for."""
+        """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
-        for key in self.args.log_info:
+        for key in *self.args.log_info, "is_success", "success":
             with suppress(KeyError, TypeError, ValueError):
                 numbers[key] = float(np.asarray(self.info[key]).item())
         return numbers
@@ -1388,8 +1511,11 @@ def open_envs(args: Args, cleanup: ExitStack, demos: ReplayBuffer | None) -> lis
 
 def check_env(args: Args, env: Env) -> list[np.ndarray]:
     """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
-    if any(isinstance(layer, NormalizeObservation | NormalizeReward) for layer in env.layers):
+    kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
+    if kinds & {"NormalizeObservation", "NormalizeReward"}:
         raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
+    if env.is_batched:
+        return []
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
@@ -1432,22 +1558,152 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
     return episodes
 
 
-def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
-    """What is measured of each episode, by name. Episode i starts from seed i."""
-    scores, successes, infos = [], [], []
-    no_noise = np.zeros((1, env.action_size), np.float32)
+def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
+    """Episode i starts from seed i."""
+    if env.is_batched:
+        return BatchedEnv(env, torch.device("cpu")).play_first_episodes(policy)
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)
         ended = False
         while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, info = env.step(policy(env.obs[None], no_noise)[0])
-        scores.append(env.score)
-        successes.append(info.get("is_success", info.get("success")))
-        infos.append(env.read_info())
-    measured = {key: [each[key] for each in infos if key in each] for key in args.log_info}
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
+    """What is measured of each episode, by name."""
+    episodes = play_evaluation(args, env, policy)
+    measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
+    successes = [each.info.get("is_success", each.info.get("success")) for each in episodes]
     if any(success is not None for success in successes):  # then silence is a failure
-        measured["success_rate"] = [float(success or 0) for success in successes]
-    return measured | {"episodic_return": scores}
+        measured["success_rate"] = [success or 0.0 for success in successes]
+    return measured | {"episodic_return": [episode.score for episode in episodes]}
+
+
+class BatchedEnv:
+    """Steps a VectorEnv with flat tensors on a device. Its steps reach the host many at a time."""
+
+    def __init__(self, env: Env, device: torch.device, logged: int = 0) -> None:
+        self.env, self.device, self.size = env, device, env.env.num_envs
+        self.mode = AutoresetMode(env.env.metadata.get("autoreset_mode", "NextStep"))
+        if self.mode is AutoresetMode.DISABLED:
+            raise RunError("a batched env must reset itself: its autoreset_mode is DISABLED")
+        self.to_env_actions = batch_decoder(env.action_space, device)
+        self.keys = [*env.args.log_info, "is_success", "success"]
+        # The episodes of a random few envs tell as much as those of thousands.
+        self.is_logged = np.random.default_rng(0).permutation(self.size) < (logged or self.size)
+
+    def reset(self, seed: int, steps: int = 0) -> None:
+        obs, _ = self.env.env.reset(seed=seed)
+        example = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
+        self.home = example.device if isinstance(example, Tensor) else None  # None for NumPy
+        self.obs, self.steps = self.flatten(self.env.obs_space, obs), steps
+        self.is_real = torch.ones(self.size, dtype=torch.bool, device=self.device)
+        self.scores, self.lengths = np.zeros(self.size), np.zeros(self.size, int)
+        self.pending: list[tuple[Tensor, ...]] = []
+
+    def take(self, array: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A copy, since envs reuse their arrays."""
+        return torch.as_tensor(array).to(self.device, dtype, copy=True)
+
+    def flatten(self, space: gym.Space, obs: Any) -> Tensor:
+        if isinstance(space, gym.spaces.Dict):
+            return torch.cat([self.flatten(part, obs[key]) for key, part in space.items()], 1)
+        if not isinstance(space, Box) or math.prod(obs.shape) != self.size * space.low.size:
+            raise RunError(f"a batch's observations must fit a Box or a Dict of them, not {space}")
+        return self.take(obs).reshape(self.size, -1)
+
+    def step(self, actions: Tensor) -> State:
+        """It returns the step's `info`."""
+        given, space = self.to_env_actions(actions), self.env.action_space
+        given = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
+        obs, rewards, terminated, truncated, info = self.env.env.step(given)
+        terminated = self.take(terminated, torch.bool)
+        ended = terminated | self.take(truncated, torch.bool)
+        before, self.obs = self.obs, self.flatten(self.env.obs_space, obs)
+        is_real, next_obs, last_info = self.is_real, self.obs, info
+        if self.mode is AutoresetMode.NEXT_STEP:  # the step after an episode only resets its env
+            self.is_real = ~ended
+        else:
+            next_obs = torch.where(ended[:, None], self.final_obs(info), self.obs)
+            last_info = info.get("final_info", info)
+        rewards, numbers = self.take(rewards, torch.float64).view(-1), self.read_info(last_info)
+        self.pending.append(
+            (is_real, before, actions, next_obs, rewards, terminated, ended, numbers)
+        )
+        return info
+
+    def final_obs(self, info: State) -> Tensor:
+        space, final = self.env.obs_space, info.get("final_obs")
+        if final is None:
+            return torch.full_like(self.obs, math.nan)  # which shows if an episode has ended
+        if isinstance(final, np.ndarray) and final.dtype == object:  # None where one goes on
+            blank = np.zeros(self.env.obs_size)
+            return self.take(
+                np.array([blank if x is None else gym.spaces.flatten(space, x) for x in final])
+            )
+        return self.flatten(space, final)
+
+    def read_info(self, info: State) -> Tensor:
+        """[envs, keys], and NaN where an env gives no such number."""
+        numbers = torch.full((self.size, len(self.keys)), math.nan, device=self.device)
+        for column, key in enumerate(self.keys):
+            with suppress(KeyError, TypeError, RuntimeError):
+                numbers[:, column] = self.take(info[key])
+                numbers[:, column].masked_fill_(~self.take(info[f"_{key}"], torch.bool), math.nan)
+        return numbers
+
+    def fetch(self) -> tuple[list[np.ndarray], list[Episode]]:
+        """The latest steps, as arrays [steps, envs, ...], and the episodes that ended in them."""
+        *columns, numbers = (to_numpy(torch.stack(x)) for x in zip(*self.pending, strict=True))
+        is_real, obs, actions, next_obs, rewards, terminated, ended = columns
+        rewards[~is_real], self.pending, episodes = 0, [], []
+        if not all(math.isfinite(np.vdot(x, x)) for x in (obs, actions, next_obs, rewards)):
+            raise RunError(
+                "the batch has a NaN or an overflow, or ends an episode without final_obs"
+            )
+        for t in range(len(obs)):
+            self.scores += rewards[t]
+            self.lengths += is_real[t]
+            for i in np.flatnonzero(ended[t] & self.is_logged).tolist():
+                named = zip(self.keys, numbers[t, i].tolist(), strict=True)
+                info = {key: number for key, number in named if not math.isnan(number)}
+                episodes.append(
+                    Episode(self.steps + i + 1, self.scores[i].item(), self.lengths[i].item(), info)
+                )
+            self.scores[ended[t]] = self.lengths[ended[t]] = 0
+            self.steps += self.size
+        return columns, episodes
+
+    def play_first_episodes(self, policy: Policy) -> list[Episode]:
+        first: dict[int, Episode] = {}
+        no_noise = np.zeros((self.size, self.env.action_size), np.float32)
+        self.reset(0)
+        while len(first) < self.size and self.steps < LONGEST_EPISODE * self.size:
+            self.step(torch.from_numpy(policy(self.obs.numpy(), no_noise)))
+            for episode in self.fetch()[1]:
+                first.setdefault((episode.step - 1) % self.size, episode)
+        return [
+            first.get(i, Episode(0, self.scores[i], LONGEST_EPISODE, {})) for i in range(self.size)
+        ]
+
+    def state_dict(self) -> State:
+        steps = self.steps + self.size * len(self.pending)
+        return {"envs": [{"env_state": self.env.get_state()}], "steps": steps}
+
+    def load_state_dict(self, state: State) -> None:
+        """No simulator's episodes can be restored, so new ones start."""
+        self.env.set_state(state["envs"][0]["env_state"])
+        self.reset(derive_seed(self.env.args.seed, state["steps"]), state["steps"])
+
+
+def open_batch(args: Args, run: "Run") -> BatchedEnv:
+    env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
+    batch = BatchedEnv(env, run.device, logged=256)
+    batch.reset(derive_seed(args.seed, 0))
+    return batch
 
 
 # The machine
@@ -1703,7 +1959,7 @@ def other_inputs(args: Args) -> object:
     return digest_demos(args)
 
 
-SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics".split()
+SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics actor_obs".split()
 SHAPING_FLAGS += ["norm_obs", "update_norm_obs", "norm_reward"]  # all come with --init_from
 
 
@@ -1931,7 +2187,7 @@ class Run:
         if args.track:
             import_extra("wandb", "wandb")
         seed_globals(args.seed, 0)
-        self.env = cleanup.enter_context(closing(Env(args)))
+        self.env = cleanup.enter_context(closing(Env(args, args.eval_episodes)))
         check_settings(args, self.env)
         self.recent_obs = deque(check_env(args, self.env), maxlen=64)
         self.parts: State = {}
@@ -2025,7 +2281,8 @@ class Run:
             progress.steady_seconds += seconds
         for step, score, length, info in episodes:
             about = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.curves.log(about | {f"info/{key}": value for key, value in info.items()}, step)
+            about |= {f"info/{key}": info[key] for key in self.args.log_info if key in info}
+            self.curves.log(about, step)
             self.bar.set_postfix_str(f"return {score:,.1f}", refresh=False)
             progress.episodes.append((step, score))
         while progress.episodes and progress.episodes[0][0] <= 0.9 * self.steps:
@@ -2034,7 +2291,7 @@ class Run:
             speed = progress.steady_steps / progress.steady_seconds
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
         rows = obs.reshape(-1, self.env.obs_size)
-        self.recent_obs.extend(rows[:: math.ceil(len(rows) / 64)].copy())
+        self.recent_obs.extend(rows[:: len(rows) // 64 + 1].copy())
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -2061,7 +2318,7 @@ class Run:
             torch.default_generator.manual_seed(0)
             env = self.env  # made at the start: a new one would read files that have been edited
             if self.definition.env_is_unchanged():
-                env = stack.enter_context(closing(Env(args)))
+                env = stack.enter_context(closing(Env(args, args.eval_episodes)))
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
             measured = evaluate(args, env, self.policy(self.parts["agent"]))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}

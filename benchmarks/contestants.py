@@ -8,9 +8,9 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -168,16 +168,16 @@ def record_ars(env_id: str) -> list[tuple[int, list[np.ndarray]]]:
     """The seed and actions of each episode of ARS's second iteration, the first that is timed."""
     ars = load_script("ars")
     args = ars.parse_args(["--env_id", env_id])
-    agent = ars.Agent(args, ars.Env(args))
-    player = ars.TrialPlayer(args, agent)
-    directions, jobs = ars.plan_trials(args, agent, args.noise[0])
-    ars.update(args, agent, directions, [player.play(*job) for job in jobs], args.step_size[0])
-    episodes = []
-    for job in ars.plan_trials(args, agent, args.noise[0])[1]:
-        with mock.patch.object(player.env.env, "step", wraps=player.env.env.step) as step:
-            player.play(*job)
-        episodes.append((job[-1], [call.args[0] for call in step.call_args_list]))
-    return episodes
+    with ExitStack() as cleanup:
+        run = ars.Run(args, cleanup, ars.set_up_torch(args))
+        agent = ars.Agent(args, run.env)
+        for _ in range(2):
+            directions, plans = ars.plan_trials(args, run, agent, args.noise[0])
+            trials = [ars.play(run.env, args, plan, []) for plan in plans]
+            ars.update(args, agent, directions, trials, args.step_size[0])
+    space = run.env.action_space
+    played = [list(trial.actions.clip(space.low, space.high)) for trial in trials]
+    return [(plan.seed, actions) for plan, actions in zip(plans, played, strict=True)]
 
 
 def step_bare_env(env_id: str, seconds: float, episodes: Any) -> float:

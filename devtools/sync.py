@@ -13,16 +13,17 @@ SCRIPTS = sorted(set().union(*FAMILIES))
 OWN = {
     *("ALGORITHM", "Args", "Agent", "Batch", "compute_loss", "critic_loss", "actor_loss"),
     *("Collector", "Learner", "train", "check_settings", "describe_actor", "act_in_numpy"),
-    *("count_outputs", "to_env_action", "other_inputs", "SHAPING_FLAGS"),
+    *("count_outputs", "to_env_action", "batch_decoder", "other_inputs", "SHAPING_FLAGS"),
 }
 SHARED_IN_A_FAMILY = {
-    *("flag", "default_flags", "mlp", "value_loss", "play", "open_envs", "kept_weights")
+    *("flag", "default_flags", "mlp", "value_loss", "play", "open_envs", "kept_weights"),
+    "BatchCollector",
 }
-OWN_IN_ONE = {"evaluate": "ppo_continuous.py", "load_initial_weights": "td3.py"}
+OWN_IN_SOME = {"play_evaluation": {"ppo_continuous.py", "ars.py"}, "load_initial_weights": {"td3.py"}}
 
 
 def is_shared(name: str, first: str, second: str) -> bool:
-    if name in OWN or OWN_IN_ONE.get(name) in (first, second):
+    if name in OWN or OWN_IN_SOME.get(name, set()) & {first, second}:
         return False
     return name not in SHARED_IN_A_FAMILY or any({first, second} <= each for each in FAMILIES)
 

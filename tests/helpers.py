@@ -120,6 +120,11 @@ def new_collector(script, text="", **env_kwargs):
     return script.Collector(args, script.Agent(args, env).to(device), buffer, envs)
 
 
+def step_and_store(collector, warm_up):
+    (steps,), episodes = collector.step(warm_up)
+    collector.store(steps, episodes)
+
+
 def new_learner(script, text=""):
     """For SAC or TD3: a learner whose targets differ from its networks, and a random batch."""
     args, agent = new_agent(script, text)

@@ -11,8 +11,9 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ from runtools.cli import Parser, ToolError, need, run_command, whole_number
 from runtools.folders import read_json
 from runtools.own_files import USE_SCRIPT, run_folder_of
 from runtools.play import dataset, video
+from runtools.play.batched import play_batch
 from runtools.play.export import export
 from runtools.policy import Policy, load
-from runtools.policy.envs import load_env_state
+from runtools.policy.envs import layers_of, load_env_state, spaces_of
 
 LONGEST_EPISODE = 100_000  # as in the scripts' evaluations
 UNSEEN_SEED = (
@@ -81,10 +83,7 @@ def check_outputs(args: argparse.Namespace) -> None:
 
 
 def check_wrappers(policy: Policy, env: Any) -> None:
-    missing = set(policy.wrappers)
-    while isinstance(env, gym.Wrapper):
-        missing, env = missing - {type(env).__name__}, env.env
-    if missing:
+    if missing := set(policy.wrappers) - {type(layer).__name__ for layer in layers_of(env)}:
         raise ToolError(f"the run's env had the wrapper {', '.join(sorted(missing))}: {USE_SCRIPT}")
 
 
@@ -102,12 +101,15 @@ def compare_with_the_run(policy: Policy, returns: list[float]) -> None:
 
 
 def check_fit(policy: Policy, env: Any) -> None:
-    policy.observation_space = env.observation_space
-    size = gym.spaces.flatdim(env.observation_space)
+    observations, actions = spaces_of(env)
+    policy.observation_space, size = observations, gym.spaces.flatdim(observations)
+    if policy.inputs:
+        entries = observations.spaces if isinstance(observations, gym.spaces.Dict) else {}
+        size = sum(gym.spaces.flatdim(entries[key]) for key in policy.inputs if key in entries)
     if size != policy.obs_size:
         raise ToolError(f"the policy takes {policy.obs_size} numbers, and this env gives {size}")
-    if not env.action_space.contains(policy(env.observation_space.sample())):
-        raise ToolError(f"the policy's actions are not in this env's {env.action_space}")
+    if not actions.contains(policy(observations.sample())):
+        raise ToolError(f"the policy's actions are not in this env's {actions}")
 
 
 def play_episode(
@@ -168,8 +170,10 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
     if args.video or args.render:
         options["render_mode"] = "rgb_array" if args.video else "human"
 
+    count = args.episodes or settings.get("eval_episodes") or 10
     with ExitStack() as stack:
-        env = stack.enter_context(closing(policy.make_env(args.env_id or policy.env_id, **options)))
+        env = policy.make_env(args.env_id or policy.env_id, count, **options)
+        stack.callback(env.close)
         if not args.env_id:
             check_wrappers(policy, env)
         if is_own_env:
@@ -179,8 +183,13 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
         if film:
             stack.callback(film.close)
         returns, infos, kept = [], [], list[dataset.Episode]()
-        for i in trange(args.episodes or settings.get("eval_episodes", 10), disable=None):
-            episode = play_episode(env, lambda obs: policy(obs, generator), seed + i, film)
+        episodes: Iterable[dataset.Episode]
+        if is_batched := isinstance(env, gym.vector.VectorEnv):
+            episodes = play_batch(env, policy, generator, seed, LONGEST_EPISODE, film)
+        else:
+            act = partial(policy, generator=generator)
+            episodes = (play_episode(env, act, seed + i, film) for i in trange(count, disable=None))
+        for i, episode in enumerate(episodes):
             returns.append(float(np.cumsum(episode.rewards)[-1]))  # in order, as the scripts add
             infos.append(dict(episode.info))
             if args.record or i < 10:
@@ -193,7 +202,8 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
         if args.export:
             export(policy, args.export, [obs for each in kept[:10] for obs in each.observations])
 
-    if not (seed or args.stochastic or args.env_id or args.env_kwargs):
+    is_same_batch = not is_batched or (count == policy.evaluation[1] and not samples)
+    if is_same_batch and not (seed or args.stochastic or args.env_id or args.env_kwargs):
         compare_with_the_run(policy, returns)
     return summarise(returns, infos, settings.get("log_info", []))
 

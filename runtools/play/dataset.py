@@ -1,6 +1,7 @@
 """Played episodes as a Minari dataset."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import gymnasium as gym
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from runtools.cli import ToolError, need
+from runtools.policy.envs import spaces_of
 
 
 @dataclass
@@ -34,6 +36,7 @@ def check_new_id(dataset_id: str) -> None:
 def write_dataset(dataset_id: str, env: gym.Env, episodes: list[Episode], algorithm: str) -> str:
     """Return the folder that holds it."""
     minari = need("minari", "minari")
+    observations, actions = spaces_of(env)
 
     def stack(space: gym.Space, items: list[Any]) -> Any:
         arrays: Any = create_empty_array(space, len(items))
@@ -42,19 +45,18 @@ def write_dataset(dataset_id: str, env: gym.Env, episodes: list[Episode], algori
     buffers = [
         minari.data_collector.EpisodeBuffer(
             seed=episode.seed,
-            observations=stack(env.observation_space, episode.observations),
-            actions=stack(env.action_space, episode.actions),
+            observations=stack(observations, episode.observations),
+            actions=stack(actions, episode.actions),
             rewards=episode.rewards,
             terminations=[False] * (len(episode.rewards) - 1) + [episode.terminated],
             truncations=[False] * (len(episode.rewards) - 1) + [episode.truncated],
         )
         for episode in episodes
     ]
-    task: dict[str, Any] = {"env": env}
-    try:
-        env.spec.to_json()  # type: ignore[union-attr]
-    except (ValueError, TypeError):  # registered by its class, which a dataset cannot name
-        task = {"observation_space": env.observation_space, "action_space": env.action_space}
+    task: dict[str, Any] = {"observation_space": observations, "action_space": actions}
+    with suppress(ValueError, TypeError):  # registered by its class, which a dataset cannot name
+        if isinstance(env, gym.Env) and env.spec and env.spec.to_json():
+            task = {"env": env}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is (set to )?None")  # an author, a link and so on
         minari.create_dataset_from_buffers(dataset_id, buffers, algorithm_name=algorithm, **task)

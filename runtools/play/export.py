@@ -1,8 +1,10 @@
 """A policy as an ONNX graph, with its normaliser and bounds."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from runtools.cli import ToolError, need
@@ -83,9 +85,27 @@ def build(policy: Policy) -> bytes:
     return model.SerializeToString()
 
 
+def with_metadata(serialized: bytes, policy: Policy) -> bytes:
+    """What a robot's program must know, each value as JSON. A bound that is infinite is null."""
+    onnx, inputs = need("onnx", "onnx"), policy.inputs or entries(policy)
+    about: dict[str, Any] = {"observation_names": list(inputs), "observation_sizes": list(inputs.values())}
+    for head in policy.heads:
+        for end in {"low", "high"} & head.keys():
+            about[f"action_{end}"] = [x if abs(x) < 1e38 else None for x in head[end].ravel().tolist()]
+    model = onnx.load_model_from_string(serialized)
+    onnx.helper.set_model_props(model, {key: json.dumps(about[key]) for key in sorted(about)})
+    return model.SerializeToString()
+
+
+def entries(policy: Policy) -> dict[str, int]:
+    if isinstance(space := policy.observation_space, gym.spaces.Dict):
+        return {key: gym.spaces.flatdim(part) for key, part in space.items()}
+    return {"observation": policy.obs_size}
+
+
 def export(policy: Policy, path: Path, observations: list[Any]) -> None:
     """Write the graph, once ONNX Runtime has given the policy's actions on these observations."""
-    model, runtime = build(policy), need("onnxruntime", "onnx")
+    model, runtime = with_metadata(build(policy), policy), need("onnxruntime", "onnx")
     session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
     theirs = session.run(None, {"observation": np.array([policy.flatten(x) for x in observations])})
     actions = [policy(obs) for obs in observations]

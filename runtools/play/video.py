@@ -73,7 +73,9 @@ class Video:
         try:
             frame = self.env.render()
         except Exception as error:
-            raise ToolError(f"the env cannot draw itself: {error}") from error
+            raise ToolError(f"the env cannot draw itself: {error!r}") from error
+        if isinstance(self.env, gym.vector.VectorEnv) and frame is not None:
+            frame = frame[0]  # of the first env
         if frame is None:
             raise ToolError("the env draws no frames for --video")
         return frame

@@ -23,7 +23,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from runtools.cli import ToolError
 from runtools.own_files import USE_SCRIPT, OwnFiles, run_folder_of
-from runtools.policy.envs import make_env
+from runtools.policy.envs import make_env, spaces_of
 from runtools.policy.sb3 import describe_sb3, describe_task
 from runtools.policy.script import ScriptAgent
 
@@ -46,31 +46,40 @@ class Policy:
         self.networks, self.heads = to_numpy(content["networks"]), to_numpy(content["heads"])
         self.gate = to_numpy(content.get("gate"))
         self.obs_size = len(self.networks[0]["mean"])
+        self.inputs: dict[str, int] = self.networks[0].get("inputs", {})  # --actor_obs, and sizes
         self.wrappers = content.get("wrappers", [])  # of the env that it was trained on
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
         self.env_state = content.get("env_state", [])
 
-    def make_env(self, env_id: str, **options: Any) -> gym.Env:
+    def make_env(self, env_id: str, count: int = 1, /, **options: Any) -> Any:
         self.own_files.find_module(env_id)
-        return make_env(env_id, **options)
+        return make_env(env_id, count, **options)
 
     @cached_property
     def observation_space(self) -> gym.Space:
         """Only observations that are not arrays need it: they are flattened in its order."""
         with closing(self.make_env(self.env_id, **self.env_kwargs)) as env:
-            return env.observation_space
+            return spaces_of(env)[0]
 
     @property
     def can_sample(self) -> bool:
         return all({"log_std", "log_std_range", "sizes"} & set(head) for head in self.heads)
 
     def flatten(self, obs: Any) -> np.ndarray:
-        if not isinstance(obs, np.ndarray | list) or np.size(obs) != self.obs_size:
+        if self.inputs and isinstance(obs, dict):  # which needs no other entries
+            obs = np.concatenate([self.flatten_entry(key, obs[key]) for key in self.inputs])
+        elif not isinstance(obs, np.ndarray | list):
             obs = gym.spaces.flatten(self.observation_space, obs)
         flat = np.array(obs, np.float32).ravel()
         if len(flat) != self.obs_size:
             raise ToolError(f"the policy takes {self.obs_size} numbers, and got {len(flat)}")
         return flat
+
+    def flatten_entry(self, key: str, value: Any) -> Any:
+        if isinstance(value, np.ndarray | list) and np.size(value) == self.inputs[key]:
+            return np.ravel(value)
+        spaces: Any = self.observation_space
+        return gym.spaces.flatten(spaces[key], value)
 
     def __call__(self, obs: Any, generator: torch.Generator | None = None) -> Any:
         if self.is_several(obs):
@@ -78,6 +87,8 @@ class Policy:
         return self.act(self.flatten(obs), generator)
 
     def is_several(self, obs: Any) -> bool:
+        if isinstance(obs, dict) and self.inputs:
+            return any(np.size(obs[key]) > size for key, size in self.inputs.items())
         if isinstance(obs, dict):  # a vector env's, if its arrays have a dimension more
             space: Any = self.observation_space
             boxes = [key for key in obs if space[key].shape is not None]
@@ -91,7 +102,10 @@ class Policy:
 
     def batch(self, observations: Any, generator: torch.Generator | None = None) -> Any:
         """Actions stacked as a vector env takes them, also for a batch of one."""
-        if isinstance(observations, dict | tuple):
+        if isinstance(observations, dict) and self.inputs:
+            rows = zip(*(observations[key] for key in self.inputs), strict=True)
+            observations = [dict(zip(self.inputs, row, strict=True)) for row in rows]
+        elif isinstance(observations, dict | tuple):
             observations = iterate(batch_space(self.observation_space), observations)
         actions = [self.act(self.flatten(obs), generator) for obs in observations]
         if actions and isinstance(actions[0], dict):
@@ -118,7 +132,8 @@ class ScriptPolicy(Policy):
         self.source = source = ScriptAgent(file, content)
         self.algorithm, self.heads = content["algorithm"], source.heads
         self.env_id, self.env_kwargs = source.args.env_id, source.args.env_kwargs
-        self.observation_space, self.obs_size = source.env.obs_space, source.env.obs_size
+        self.observation_space, self.inputs = source.env.obs_space, source.inputs
+        self.obs_size = sum(self.inputs.values()) or source.env.obs_size
         self.wrappers = []
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
         self.env_state = content.get("env_state", [])
@@ -127,8 +142,8 @@ class ScriptPolicy(Policy):
     def can_sample(self) -> bool:
         return self.source.can_sample
 
-    def make_env(self, env_id: str, **options: Any) -> gym.Env:
-        return self.source.make_env(env_id, **options)
+    def make_env(self, env_id: str, count: int = 1, /, **options: Any) -> Any:
+        return self.source.make_env(env_id, count, **options)
 
     def act(self, flat: np.ndarray, generator: torch.Generator | None) -> Any:
         return self.source.act(flat, generator)

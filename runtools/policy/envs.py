@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import importlib
 import os
 import re
 import sys
@@ -20,7 +21,8 @@ PACKAGES = [
 ]
 
 
-def make_env(env_id: str, **options: Any) -> gym.Env:
+def make_env(env_id: str, count: int = 1, /, **options: Any) -> Any:
+    """One env, or a batch of `count` if the id has only a vector_entry_point."""
     import mujoco  # only now, because importing it fixes the OpenGL backend
 
     mujoco.set_mju_user_warning(warnings.warn)  # its own handler writes MUJOCO_LOG.TXT
@@ -33,6 +35,11 @@ def make_env(env_id: str, **options: Any) -> gym.Env:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")
+            module, _, name = env_id.rpartition(":")
+            if module:
+                importlib.import_module(module)
+            if name in gym.registry and gym.spec(name).entry_point is None:
+                return gym.make_vec(name, count, **copy.deepcopy(options))
             return gym.make(env_id, **{"disable_env_checker": True} | copy.deepcopy(options))
     except Exception as error:
         name = env_id.rpartition(":")[2]
@@ -46,12 +53,24 @@ def make_env(env_id: str, **options: Any) -> gym.Env:
         raise ToolError(f"cannot make {env_id}: {cause}") from error
 
 
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers from the outside in, and the env itself."""
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
+    """Of one env's observations and actions."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
 def load_env_state(env: Any, states: list[Any]) -> None:
     """Give the env and its wrappers what training had carried between episodes: a curriculum."""
-    layers = [env]
-    while isinstance(layers[-1], gym.Wrapper):
-        layers.append(layers[-1].env)
-    stateful = [layer for layer in layers if {"state_dict", "load_state_dict"} <= {*dir(layer)}]
+    stateful = [layer for layer in layers_of(env) if {"state_dict", "load_state_dict"} <= {*dir(layer)}]
     for layer, packed in zip(stateful, states, strict=False):
         layer.load_state_dict(unpack(packed))
 

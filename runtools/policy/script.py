@@ -62,6 +62,9 @@ class ScriptAgent:
         self.heads = getattr(layout, "heads", None) or [
             {"kind": "clip", "key": None, "low": space.low, "high": space.high}
         ]
+        views = [module for module in self.agent.modules() if type(module).__name__ == "ActorView"]
+        self.inputs: dict[str, int] = views[0].sizes if views else {}
+        self.columns = views[0].columns if views else torch.arange(self.env.obs_size)
         if script.FORMAT == 1:
             self.take_policy_class(content)
             return
@@ -91,14 +94,16 @@ class ScriptAgent:
     def can_sample(self) -> bool:
         return self.script.ALGORITHM in ("spo", "ppo", "sac") and self.draw_noise is not None
 
-    def make_env(self, env_id: str, **options: Any) -> gym.Env:
+    def make_env(self, env_id: str, count: int, /, **options: Any) -> Any:
         try:
-            return self.script.make_env(replace(self.args, env_id=env_id, env_kwargs=options))
+            args = replace(self.args, env_id=env_id, env_kwargs=options)
+            return self.script.make_env(args, *([count] if self.script.FORMAT > 1 else []))
         except self.script.RunError as error:
             raise ToolError(str(error)) from error
 
     def act(self, obs: np.ndarray, generator: torch.Generator | None) -> Any:
-        noise = []
+        noise, seen, obs = [], obs, np.zeros(self.env.obs_size, np.float32)  # what is hidden is 0
+        obs[self.columns.numpy()] = seen
         if generator is not None:
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(generator.get_state())
@@ -114,7 +119,7 @@ class ScriptAgent:
         options: dict[str, Any] = {"input_names": ["observation"], "output_names": names}
         options |= {"dynamic_shapes": [{0: "batch"}], "verbose": False}
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists what it will not need
-        example = torch.zeros(2, self.env.obs_size)
+        example = torch.zeros(2, len(self.columns))
         try:
             with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
                 program: Any = torch.onnx.export(Deployed(self).eval(), (example,), **options)
@@ -131,9 +136,12 @@ class Deployed(torch.nn.Module):
         super().__init__()
         self.agent, self.heads = source.agent, source.heads
         self.noise_size = source.noise_size
+        self.size, self.columns = source.env.obs_size, source.columns if source.inputs else None
         self.stretches = source.script.ALGORITHM in ("sac", "td3")
 
     def forward(self, obs: torch.Tensor) -> list[torch.Tensor]:
+        if self.columns is not None:
+            obs = obs.new_zeros(obs.shape[0], self.size).index_copy(1, self.columns, obs)
         noise = [obs.new_zeros(obs.shape[0], self.noise_size)] if self.noise_size else []
         outputs, results = self.agent.act(obs, *noise), []
         for head in self.heads:

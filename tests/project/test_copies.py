@@ -31,7 +31,7 @@ def test_shared_definitions_are_alike():
 
 
 def test_only_definitions_that_do_differ_are_exempt():
-    exempt = sync.OWN | sync.SHARED_IN_A_FAMILY | sync.OWN_IN_ONE.keys()
+    exempt = sync.OWN | sync.SHARED_IN_A_FAMILY | sync.OWN_IN_SOME.keys()
     assert {name for name, *_ in differences(SOURCES)} == exempt
 
 

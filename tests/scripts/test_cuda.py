@@ -7,12 +7,14 @@ import pytest
 import torch
 
 import emulated_gpu
+import toy_batches
 from helpers import (
     ALL_OPTIONS,
     GRADIENT_SCRIPTS,
     OFF_POLICY,
     SCRIPTS,
     ars,
+    curves,
     edited,
     flags,
     new_collector,
@@ -22,8 +24,10 @@ from helpers import (
     refusal,
     settings,
     spo,
+    step_and_store,
     train,
     train_until,
+    values,
 )
 from runtools import play
 
@@ -111,7 +115,7 @@ def stepper(script, text):
     learner = script.Learner(collector.args, collector.policy.agent, collector.buffer, None)
 
     def step(number):
-        collector.store(*collector.step(warm_up=False))
+        step_and_store(collector, warm_up=False)
         learner.update(number, number + 1)
 
     return step, collector
@@ -175,3 +179,31 @@ def test_torch_deterministic_reaches_torch_and_cublas(wanted, monkeypatch):
     assert torch.are_deterministic_algorithms_enabled() == wanted
     assert ("CUBLAS_WORKSPACE_CONFIG" in os.environ) == wanted
     assert not (wanted and torch.utils.deterministic.fill_uninitialized_memory)
+
+
+@emulated_only
+@over(GRADIENT_SCRIPTS)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_batch_on_the_device_is_not_copied_to_the_host_at_each_step(
+    script, mode, gpu, monkeypatch
+):
+    fetched, steps = [], []
+
+    def transfer(tensor, to_gpu, plain=gpu.transfer):
+        if not to_gpu and emulated_gpu.is_marked(tensor) and 7 in tensor.shape:
+            fetched.append(len(steps))
+        return plain(tensor, to_gpu)
+
+    def step(env, actions, plain=toy_batches.Ladder.step):
+        assert actions.is_cuda
+        steps.extend([0] * (env.num_envs == 7))
+        return plain(env, actions)
+
+    monkeypatch.setattr(gpu, "transfer", transfer)
+    monkeypatch.setattr(toy_batches.Ladder, "step", step)
+    text = "--env_id toy_batches:Ladder-v0 --cuda --cuda_graphs --num_envs 7 --total_time_steps 336"
+    text += " --updates_per_step 0.05" * (script in OFF_POLICY)
+    result = train(script, text, mode=mode, device="cuda")
+    assert len(steps) == 48 and 3 <= len(set(fetched)) <= 5
+    assert set(values("charts/episodic_return")) == {3, 6, 10} and result["eval_return"] == 4.5
+    assert curves("run")["charts/episodic_return"][-1][0] > 329

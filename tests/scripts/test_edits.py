@@ -195,7 +195,7 @@ def test_a_target_from_an_online_network_trains_only_the_critics(script, edit):
 
 @over(SCRIPTS)
 def test_a_wrapper_in_make_env_is_named_and_played(script):
-    line = "gym.make(args.env_id, **kwargs)"
+    line = 'gym.make(name, **{"disable_env_checker": True} | kwargs)'
     result = train(edited(script, {line: f"gym.wrappers.ClipReward({line}, 0, 1)"}))
     assert "the wrapper ClipReward: add --use_script" in refusal(play, ["run"])
     assert play.play(["run", "--use_script"])["mean_return"] == result["eval_return"] == 5

@@ -16,6 +16,7 @@ from helpers import (
     over,
     read,
     refusal,
+    step_and_store,
     train,
     train_until,
     values,
@@ -46,7 +47,7 @@ def play_and_note(collector, steps):
     for env in collector.envs:
         env.step = noting(env, env.step)
     for _ in range(steps):
-        collector.store(*collector.step(warm_up=True))
+        step_and_store(collector, warm_up=True)
     return places
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import new_collector, new_learner, one_critic, settings, td3
+from helpers import new_collector, new_learner, one_critic, settings, step_and_store, td3
 
 
 @pytest.mark.parametrize(("critics", "noise"), [(2, 0.2), (3, 2), (1, 0)])
@@ -61,7 +61,7 @@ def played_noise(text, steps):
     for parameter in collector.policy.agent.actor.parameters():
         parameter.data.zero_()
     for _ in range(steps):
-        collector.store(*collector.step(warm_up=False))
+        step_and_store(collector, warm_up=False)
     return collector.buffer.rows[:, 6:8].reshape(steps, -1).numpy()
 
 

@@ -1,0 +1,39 @@
+"""What the adapters share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+
+class Adapter(VectorEnv):
+    """It resets an env in the step that ends its episode, and gives `final_obs` as a whole batch."""
+
+    def __init__(self, num_envs: int, render_mode: str | None) -> None:
+        self.num_envs, self.render_mode = num_envs, render_mode
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
+
+    def set_spaces(self, obs: Any, actions: gym.Space, actor_obs: str) -> None:
+        """From a batch of observations. `actor_obs` is the key of what a robot could sense."""
+        self.single_observation_space, self.single_action_space = space_of(obs), actions
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(actions, self.num_envs)
+        if isinstance(obs, Mapping) and actor_obs in obs:
+            self.metadata["actor_obs"] = [actor_obs]
+
+
+def space_of(obs: Any) -> gym.Space:
+    """Of one env. A list keeps the keys in the simulator's order, where a dict would be sorted."""
+    if isinstance(obs, Mapping):
+        return gym.spaces.Dict([(key, space_of(part)) for key, part in obs.items()])
+    return gym.spaces.Box(-np.inf, np.inf, tuple(obs.shape[1:]))
+
+
+def small_seed(seed: int | None) -> int:
+    """As an int32, with room for an offset for each env, and still apart from evaluations' seeds."""
+    if seed is None:
+        return small_seed(2**31 + int(np.random.default_rng().integers(2**28)))
+    return seed if seed < 2**30 + 2**29 else 2**29 + seed % 2**28

@@ -1,0 +1,63 @@
+"""EnvPool: Gymnasium's MuJoCo tasks, dm_control and Playground's robots, in C++ on the CPU."""
+
+import os
+import warnings
+from typing import Any
+
+import envpool
+import numpy as np
+import optree
+
+from runtools.sims.base import Adapter, small_seed
+from runtools.sweep.local import count_cores
+
+
+def list_tasks() -> list[str]:
+    return [task for task in envpool.list_all_envs() if "/" not in task]
+
+
+class EnvPool(Adapter):
+    """A pool takes its seed when it is made, so a reset with a seed makes a new one."""
+
+    def __init__(self, task: str, num_envs: int, render_mode: str | None = None, **options: Any) -> None:
+        super().__init__(num_envs, render_mode)
+        threads = int(os.environ.get("OMP_NUM_THREADS", count_cores()))  # which a sweep sets
+        self.task, self.options = task, {"num_threads": min(threads, num_envs)} | options
+        if render_mode:
+            self.options["render_mode"] = render_mode
+        self.pool, self.is_seeded = self.make_pool(1, 0), False
+        with warnings.catch_warnings(action="ignore"):  # on the precision of its own bounds
+            self.set_spaces(self.pool.reset()[0], self.pool.action_space, actor_obs="state")
+        self.metadata["render_fps"] = 1 / self.pool.config.get("ctrl_dt", 0.02)
+
+    def make_pool(self, size: int, seed: int) -> Any:
+        return envpool.make_gymnasium(self.task, num_envs=size, seed=seed, **self.options)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if seed is not None or not self.is_seeded:
+            self.close_extras()
+            self.pool, self.is_seeded = self.make_pool(self.num_envs, small_seed(seed)), True
+        return self.pool.reset()
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        obs, rewards, terminated, truncated, info = self.pool.step(actions)
+        ended = np.flatnonzero(terminated | truncated).astype(np.int32)
+        if len(ended):  # left alone, it would spend the next step on this
+
+            def with_starts(last: np.ndarray, first: np.ndarray) -> np.ndarray:
+                merged = last.copy()
+                merged[ended] = first
+                return merged
+
+            info |= {"final_obs": obs, "final_info": dict(info)}
+            obs = optree.tree_map(with_starts, obs, self.pool.reset(ended)[0])
+        return obs, rewards, terminated, truncated, info
+
+    def render(self) -> Any:
+        """Only the first env."""
+        return tuple(self.pool.render())
+
+    def close_extras(self, **options: Any) -> None:
+        if self.pool is not None:
+            self.pool.close()
+            self.pool = None  # which frees its memory

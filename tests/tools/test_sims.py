@@ -1,0 +1,39 @@
+"""The adapter of EnvPool. The heavy simulators have check_heavy_sims.py."""
+
+import sys
+
+import pytest
+
+from helpers import ppo, read, refusal, sac, spo, train
+from runtools import play
+from simulator_checks import check_seeds_and_final_observations
+
+
+@pytest.mark.parametrize("task", ["HalfCheetah-v4", "CartpoleBalance-v1"])
+def test_seeds_reach_envpool_and_final_observations_are_true(task):
+    check_seeds_and_final_observations(f"envpool/{task}", "max_episode_steps")
+
+
+def test_envpools_cartpole_learns_and_plays():
+    text = "--env_id runtools.sims:envpool/CartPole-v1 --num_envs 32 --learning_rate 0.01"
+    result = train(ppo, f"{text} --total_time_steps 1.5e4 --hidden_sizes 32", max_episode_steps=100)
+    assert result["eval_return"] == play.play(["run"])["mean_return"] == 100
+
+
+def test_a_robots_actor_sees_only_its_state():
+    text = "--env_id runtools.sims:envpool/Go1JoystickFlatTerrain-v1 --num_envs 2"
+    result = train(sac, f"{text} --total_time_steps 80 --eval_episodes 1", max_episode_steps=9)
+    assert read("run/policy.pt")["networks"][0]["inputs"] == {"state": 48}
+    assert play.play(["run"])["mean_return"] == result["eval_return"]
+
+
+@pytest.mark.parametrize("extra", ["envpool", "mjlab", "playground"])
+def test_a_missing_simulator_names_its_extra(extra, monkeypatch):
+    from runtools import sims
+
+    monkeypatch.setattr(sims, "failures", {})
+    monkeypatch.delitem(sys.modules, f"runtools.sims.{extra}", raising=False)
+    monkeypatch.setitem(sys.modules, extra.replace("playground", "mujoco_playground"), None)
+    sims.register(extra)
+    said = refusal(spo, ["--env_id", f"runtools.sims:{extra}/Task-v0"])
+    assert said.endswith(f'pip install ".[{extra}]"')
