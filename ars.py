@@ -541,6 +541,7 @@ def shape_return(
 
 FORMAT = 2  # of config.json and checkpoint.pt
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
 
 
 class RunError(Exception):
@@ -825,7 +826,7 @@ class Env:
     def read_info(self) -> dict[str, float]:
         """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
-        for key in *self.args.log_info, "is_success", "success":
+        for key in *self.args.log_info, *SUCCESS_KEYS:
             with suppress(KeyError, TypeError, ValueError):
                 numbers[key] = float(np.asarray(self.info[key]).item())
         return numbers
@@ -911,7 +912,7 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
         raise RunError("the env's reset must return (observation, info)")
     outcome = own.step(to_env_action(env.action_space, np.zeros(env.action_size)))
     if len(outcome) != 5:
-        raise RunError("its step must return (observation, reward, terminated, truncated, info)")
+        raise RunError("step must return (observation, reward, terminated, truncated, info)")
     if np.size(outcome[1]) != 1:
         raise RunError("the env's reward must be one number")
 
@@ -959,10 +960,13 @@ def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
     """What is measured of each episode, by name."""
     episodes = play_evaluation(args, env, policy)
     measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
-    successes = [each.info.get("is_success", each.info.get("success")) for each in episodes]
-    if any(success is not None for success in successes):  # then silence is a failure
-        measured["success_rate"] = [success or 0.0 for success in successes]
+    told = [[each.info[key] for key in SUCCESS_KEYS if key in each.info] for each in episodes]
+    if any(told):  # then silence is a failure
+        measured["success_rate"] = [each[0] if each else 0.0 for each in told]
     return measured | {"episodic_return": [episode.score for episode in episodes]}
+
+
+# Batched simulators
 
 
 # Workers
@@ -1223,10 +1227,11 @@ def find_modules(name: str, found: dict[str, Path]) -> None:
     parts = name.split(".")
     if parts[0] in {"", "__main__", "runtools", *sys.stdlib_module_names}:
         return
-    spec = importlib.util.find_spec(parts[0])
-    if spec is None:
+    try:
+        spec: Any = importlib.util.find_spec(parts[0])
+        root = Path(next(iter(spec.submodule_search_locations or [spec.origin]))).parent
+    except (ValueError, AttributeError, TypeError):  # there is none, or it is from no file
         return
-    root = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
     if {"site-packages", "dist-packages"} & set(root.parts):
         return
     for stem in accumulate(parts, "{}/{}".format):
@@ -1356,11 +1361,14 @@ def lock(file: Path, cleanup: ExitStack) -> bool:
 
 
 def take_folder(folder: Path, cleanup: ExitStack) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as trial:
-            if lock(Path(scratch, ".lock"), trial):
-                raise RunError(f"another process is training in {folder}: choose another --run_dir")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as trial:
+                if lock(Path(scratch, ".lock"), trial):
+                    raise OSError("another process is training there")
+    except OSError as error:
+        raise RunError(f"cannot use {folder}: {error}; choose another --run_dir") from error
 
 
 def check_folder(args: Args, folder: Path) -> State:
@@ -1888,8 +1896,8 @@ def main() -> None:
         cause = " ".join(str(error).split())
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in cause:
             sys.exit(f"error: out of memory: lower the buffer's or the networks' size ({cause})")
-        in_a_file = isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC)
-        if isinstance(error, RunError) or in_a_file:
+        is_full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if isinstance(error, RunError) or is_full:
             sys.exit(f"error: {cause}")
         raise
     except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal

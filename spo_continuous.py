@@ -516,6 +516,7 @@ class ActorView(nn.Module):
 
 FORMAT = 2  # of config.json and checkpoint.pt
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
 
 
 class RunError(Exception):
@@ -706,17 +707,11 @@ def run_network(network: State, obs: np.ndarray) -> np.ndarray:
 
 def describe_with_view(agent: Agent) -> State:
     """The actor's network. After an ActorView, its normaliser has only those columns too."""
-    network, view = (
-        describe_network(agent.obs_moments, agent.actor),
-        next(agent.actor.children(), None),
-    )
+    network = describe_network(agent.obs_moments, agent.actor)
+    view = next(agent.actor.children(), None)
     if isinstance(view, ActorView):
-        columns = to_numpy(view.columns)
-        network |= {
-            "columns": columns.tolist(),
-            "inputs": view.sizes,
-            "layers": network["layers"][1:],
-        }
+        columns = view.columns.tolist()
+        network |= {"columns": columns, "inputs": view.sizes, "layers": network["layers"][1:]}
         network |= {"mean": network["mean"][columns], "std": network["std"][columns]}
     return network
 
@@ -850,7 +845,7 @@ class Env:
     def read_info(self) -> dict[str, float]:
         """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
-        for key in *self.args.log_info, "is_success", "success":
+        for key in *self.args.log_info, *SUCCESS_KEYS:
             with suppress(KeyError, TypeError, ValueError):
                 numbers[key] = float(np.asarray(self.info[key]).item())
         return numbers
@@ -998,7 +993,7 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
         raise RunError("the env's reset must return (observation, info)")
     outcome = own.step(to_env_action(env.action_space, np.zeros(env.action_size)))
     if len(outcome) != 5:
-        raise RunError("its step must return (observation, reward, terminated, truncated, info)")
+        raise RunError("step must return (observation, reward, terminated, truncated, info)")
     if np.size(outcome[1]) != 1:
         raise RunError("the env's reward must be one number")
 
@@ -1033,7 +1028,9 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
 def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
     """Episode i starts from seed i."""
     if env.is_batched:
-        return BatchedEnv(env, torch.device("cpu")).play_first_episodes(policy)
+        return BatchedEnv(env, torch.device("cpu"), 0, args.eval_episodes).play_first_episodes(
+            policy
+        )
     episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)
@@ -1048,26 +1045,29 @@ def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
     """What is measured of each episode, by name."""
     episodes = play_evaluation(args, env, policy)
     measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
-    successes = [each.info.get("is_success", each.info.get("success")) for each in episodes]
-    if any(success is not None for success in successes):  # then silence is a failure
-        measured["success_rate"] = [success or 0.0 for success in successes]
+    told = [[each.info[key] for key in SUCCESS_KEYS if key in each.info] for each in episodes]
+    if any(told):  # then silence is a failure
+        measured["success_rate"] = [each[0] if each else 0.0 for each in told]
     return measured | {"episodic_return": [episode.score for episode in episodes]}
+
+
+# Batched simulators
 
 
 class BatchedEnv:
     """Steps a VectorEnv with flat tensors on a device. Its steps reach the host many at a time."""
 
-    def __init__(self, env: Env, device: torch.device, logged: int = 0) -> None:
+    def __init__(self, env: Env, device: torch.device, seed: int, most_logged: int) -> None:
         self.env, self.device, self.size = env, device, env.env.num_envs
         self.mode = AutoresetMode(env.env.metadata.get("autoreset_mode", "NextStep"))
         if self.mode is AutoresetMode.DISABLED:
             raise RunError("a batched env must reset itself: its autoreset_mode is DISABLED")
         self.to_env_actions = batch_decoder(env.action_space, device)
-        self.keys = [*env.args.log_info, "is_success", "success"]
-        # The episodes of a random few envs tell as much as those of thousands.
-        self.is_logged = np.random.default_rng(0).permutation(self.size) < (logged or self.size)
+        self.keys = [*env.args.log_info, *SUCCESS_KEYS]
+        self.is_logged = np.random.default_rng(0).permutation(self.size) < most_logged
+        self.reset(seed, steps=0)
 
-    def reset(self, seed: int, steps: int = 0) -> None:
+    def reset(self, seed: int, steps: int) -> None:
         obs, _ = self.env.env.reset(seed=seed)
         example = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
         self.home = example.device if isinstance(example, Tensor) else None  # None for NumPy
@@ -1087,25 +1087,21 @@ class BatchedEnv:
             raise RunError(f"a batch's observations must fit a Box or a Dict of them, not {space}")
         return self.take(obs).reshape(self.size, -1)
 
-    def step(self, actions: Tensor) -> State:
-        """It returns the step's `info`."""
+    def step(self, actions: Tensor) -> None:
         given, space = self.to_env_actions(actions), self.env.action_space
         given = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
         obs, rewards, terminated, truncated, info = self.env.env.step(given)
         terminated = self.take(terminated, torch.bool)
         ended = terminated | self.take(truncated, torch.bool)
-        before, self.obs = self.obs, self.flatten(self.env.obs_space, obs)
-        is_real, next_obs, last_info = self.is_real, self.obs, info
+        before = self.is_real, self.obs, actions
+        next_obs = self.obs = self.flatten(self.env.obs_space, obs)
         if self.mode is AutoresetMode.NEXT_STEP:  # the step after an episode only resets its env
             self.is_real = ~ended
         else:
             next_obs = torch.where(ended[:, None], self.final_obs(info), self.obs)
-            last_info = info.get("final_info", info)
-        rewards, numbers = self.take(rewards, torch.float64).view(-1), self.read_info(last_info)
-        self.pending.append(
-            (is_real, before, actions, next_obs, rewards, terminated, ended, numbers)
-        )
-        return info
+        rewards = self.take(rewards, torch.float64).view(-1)
+        numbers = self.read_info(info.get("final_info", info))
+        self.pending.append((*before, next_obs, rewards, terminated, ended, numbers))
 
     def final_obs(self, info: State) -> Tensor:
         space, final = self.env.obs_space, info.get("final_obs")
@@ -1113,9 +1109,8 @@ class BatchedEnv:
             return torch.full_like(self.obs, math.nan)  # which shows if an episode has ended
         if isinstance(final, np.ndarray) and final.dtype == object:  # None where one goes on
             blank = np.zeros(self.env.obs_size)
-            return self.take(
-                np.array([blank if x is None else gym.spaces.flatten(space, x) for x in final])
-            )
+            rows = [blank if obs is None else gym.spaces.flatten(space, obs) for obs in final]
+            return self.take(np.array(rows))
         return self.flatten(space, final)
 
     def read_info(self, info: State) -> Tensor:
@@ -1133,18 +1128,14 @@ class BatchedEnv:
         is_real, obs, actions, next_obs, rewards, terminated, ended = columns
         rewards[~is_real], self.pending, episodes = 0, [], []
         if not all(math.isfinite(np.vdot(x, x)) for x in (obs, actions, next_obs, rewards)):
-            raise RunError(
-                "the batch has a NaN or an overflow, or ends an episode without final_obs"
-            )
+            raise RunError("a NaN or an overflow, or an episode that ends without final_obs")
         for t in range(len(obs)):
             self.scores += rewards[t]
             self.lengths += is_real[t]
             for i in np.flatnonzero(ended[t] & self.is_logged).tolist():
                 named = zip(self.keys, numbers[t, i].tolist(), strict=True)
                 info = {key: number for key, number in named if not math.isnan(number)}
-                episodes.append(
-                    Episode(self.steps + i + 1, self.scores[i].item(), self.lengths[i].item(), info)
-                )
+                episodes.append(Episode(self.steps + i + 1, self.scores[i], self.lengths[i], info))
             self.scores[ended[t]] = self.lengths[ended[t]] = 0
             self.steps += self.size
         return columns, episodes
@@ -1152,14 +1143,12 @@ class BatchedEnv:
     def play_first_episodes(self, policy: Policy) -> list[Episode]:
         first: dict[int, Episode] = {}
         no_noise = np.zeros((self.size, self.env.action_size), np.float32)
-        self.reset(0)
         while len(first) < self.size and self.steps < LONGEST_EPISODE * self.size:
             self.step(torch.from_numpy(policy(self.obs.numpy(), no_noise)))
             for episode in self.fetch()[1]:
                 first.setdefault((episode.step - 1) % self.size, episode)
-        return [
-            first.get(i, Episode(0, self.scores[i], LONGEST_EPISODE, {})) for i in range(self.size)
-        ]
+        cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in self.scores]
+        return [first.get(i, cut[i]) for i in range(self.size)]
 
     def state_dict(self) -> State:
         steps = self.steps + self.size * len(self.pending)
@@ -1172,10 +1161,9 @@ class BatchedEnv:
 
 
 def open_batch(args: Args, run: "Run") -> BatchedEnv:
+    """The episodes of 256 random envs tell as much as those of thousands."""
     env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
-    batch = BatchedEnv(env, run.device, logged=256)
-    batch.reset(derive_seed(args.seed, 0))
-    return batch
+    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), most_logged=256)
 
 
 # Workers
@@ -1436,10 +1424,11 @@ def find_modules(name: str, found: dict[str, Path]) -> None:
     parts = name.split(".")
     if parts[0] in {"", "__main__", "runtools", *sys.stdlib_module_names}:
         return
-    spec = importlib.util.find_spec(parts[0])
-    if spec is None:
+    try:
+        spec: Any = importlib.util.find_spec(parts[0])
+        root = Path(next(iter(spec.submodule_search_locations or [spec.origin]))).parent
+    except (ValueError, AttributeError, TypeError):  # there is none, or it is from no file
         return
-    root = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).parent
     if {"site-packages", "dist-packages"} & set(root.parts):
         return
     for stem in accumulate(parts, "{}/{}".format):
@@ -1595,11 +1584,14 @@ def lock(file: Path, cleanup: ExitStack) -> bool:
 
 
 def take_folder(folder: Path, cleanup: ExitStack) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as trial:
-            if lock(Path(scratch, ".lock"), trial):
-                raise RunError(f"another process is training in {folder}: choose another --run_dir")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not lock(folder / ".lock", cleanup):  # some clusters' file systems lock no file at all
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as trial:
+                if lock(Path(scratch, ".lock"), trial):
+                    raise OSError("another process is training there")
+    except OSError as error:
+        raise RunError(f"cannot use {folder}: {error}; choose another --run_dir") from error
 
 
 def check_folder(args: Args, folder: Path) -> State:
@@ -2107,8 +2099,8 @@ def main() -> None:
         cause = " ".join(str(error).split())
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in cause:
             sys.exit(f"error: out of memory: lower the buffer's or the networks' size ({cause})")
-        in_a_file = isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC)
-        if isinstance(error, RunError) or in_a_file:
+        is_full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if isinstance(error, RunError) or is_full:
             sys.exit(f"error: {cause}")
         raise
     except KeyboardInterrupt:  # a shell loop stops only if its command dies of the signal

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves_with_path
 
 import toy_batches
 from helpers import (
@@ -167,7 +167,9 @@ def test_a_resume_keeps_the_learner_and_starts_new_episodes(script):
 
 
 def as_tensors(state):
-    return [leaf for leaf in tree_leaves(state) if torch.is_tensor(leaf)]
+    """But for the rates, which each update sets."""
+    leaves = tree_leaves_with_path(state)
+    return [x for path, x in leaves if torch.is_tensor(x) and "param_groups" not in str(path)]
 
 
 def test_thousands_of_envs_log_a_sample_of_their_episodes():
