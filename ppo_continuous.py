@@ -422,16 +422,16 @@ class Learner:
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
         args = self.args
         rate = schedule_rates(args, self.optimizer, progress)
-        batch, rows = self.prepare(rollout), np.flatnonzero(rollout.is_real)
+        batch, real = self.prepare(rollout), self.as_rows(rollout.is_real)
         history = []
         for epoch in range(args.update_epochs):
             if args.recompute_adv and epoch > 0:
                 batch = batch._replace(**self.estimate(rollout, batch.obs))
-            for minibatch in shuffle(batch, rows, args.num_mini_batches):
+            for minibatch in shuffle(batch, rollout.is_real, args.num_mini_batches):
                 history.append(self.step(*minibatch))
             if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
                 break
-        value, advantage = self.agent.value_scale.unscale(batch.value[rows]), batch.advantage[rows]
+        value, advantage = self.agent.value_scale.unscale(batch.value[real]), batch.advantage[real]
         seen = {"others/mean_advantage": advantage, "others/max_advantage": advantage}
         seen |= {"others/mean_value": value, "others/max_value": value}
         metrics = summarise(history) | summarise([seen])
@@ -439,9 +439,9 @@ class Learner:
         return metrics | {"charts/learning_rate": rate, "others/epochs": epoch + 1}
 
 
-def shuffle(batch: Batch, rows: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
-    """An epoch's minibatches of these rows. For one size, a few sit out or come twice."""
-    size = len(batch.obs) // count
+def shuffle(batch: Batch, is_real: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
+    """An epoch's minibatches of real steps. For one size, a few sit out or come twice."""
+    size, rows = len(batch.obs) // count, np.flatnonzero(is_real)
     shuffled = rows[torch.randperm(len(rows)).numpy()]
     order = torch.from_numpy(np.resize(shuffled, count * size)).to(batch.obs.device)
     return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
@@ -1096,7 +1096,7 @@ class Env:
     def __init__(self, args: Args, count: int = 1) -> None:
         self.args, self.env = args, make_env(args, count)
         self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
-        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
+        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo 3's profiler, a tenth of a step
         prefix = "single_" if self.is_batched else ""
         self.obs_space = getattr(self.env, f"{prefix}observation_space")
         self.action_space = getattr(self.env, f"{prefix}action_space")

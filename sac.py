@@ -1399,7 +1399,7 @@ class Env:
     def __init__(self, args: Args, count: int = 1) -> None:
         self.args, self.env = args, make_env(args, count)
         self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
-        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
+        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo 3's profiler, a tenth of a step
         prefix = "single_" if self.is_batched else ""
         self.obs_space = getattr(self.env, f"{prefix}observation_space")
         self.action_space = getattr(self.env, f"{prefix}action_space")

@@ -410,20 +410,20 @@ class Learner:
         args = self.args
         rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
         self.optimizer.param_groups[0]["lr"].fill_(rate)
-        batch, rows = self.prepare(rollout), np.flatnonzero(rollout.is_real)
+        batch, real = self.prepare(rollout), self.as_rows(rollout.is_real)
         history = []
         for epoch in range(args.update_epochs):
             if args.recompute_adv and epoch > 0:
                 batch = batch._replace(**self.estimate(rollout, batch.obs))
-            for minibatch in shuffle(batch, rows, args.num_mini_batches):
+            for minibatch in shuffle(batch, rollout.is_real, args.num_mini_batches):
                 history.append(self.step(*minibatch))
-        metrics = summarise(history) | explained_variance(batch.value[rows], batch.target[rows])
+        metrics = summarise(history) | explained_variance(batch.value[real], batch.target[real])
         return metrics | {"charts/learning_rate": rate}
 
 
-def shuffle(batch: Batch, rows: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
-    """An epoch's minibatches of these rows. For one size, a few sit out or come twice."""
-    size = len(batch.obs) // count
+def shuffle(batch: Batch, is_real: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
+    """An epoch's minibatches of real steps. For one size, a few sit out or come twice."""
+    size, rows = len(batch.obs) // count, np.flatnonzero(is_real)
     shuffled = rows[torch.randperm(len(rows)).numpy()]
     order = torch.from_numpy(np.resize(shuffled, count * size)).to(batch.obs.device)
     return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
@@ -801,7 +801,7 @@ class Env:
     def __init__(self, args: Args, count: int = 1) -> None:
         self.args, self.env = args, make_env(args, count)
         self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
-        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo's profiler: a tenth of each step
+        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo 3's profiler, a tenth of a step
         prefix = "single_" if self.is_batched else ""
         self.obs_space = getattr(self.env, f"{prefix}observation_space")
         self.action_space = getattr(self.env, f"{prefix}action_space")

@@ -149,6 +149,7 @@ def test_ppo_learns_discrete_actions_on_a_batch():
 @over(GRADIENT_SCRIPTS)
 def test_a_resume_keeps_the_learner_and_starts_new_episodes(script):
     text = f"{LADDER} --total_time_steps 512" + " --tuned --learning_starts 64" * (script is sac)
+    toy_batches.SEEDS.clear()
     train_until(script, 192, text)
     before, seeds = read("run/checkpoint.pt"), set(toy_batches.SEEDS)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):

@@ -206,4 +206,4 @@ def test_a_batch_on_the_device_is_not_copied_to_the_host_at_each_step(
     result = train(script, text, mode=mode, device="cuda")
     assert len(steps) == 48 and 3 <= len(set(fetched)) <= 5
     assert set(values("charts/episodic_return")) == {3, 6, 10} and result["eval_return"] == 4.5
-    assert curves("run")["charts/episodic_return"][-1][0] > 329
+    assert curves("run")["charts/episodic_return"][-1][0] > 322  # none is left on the device

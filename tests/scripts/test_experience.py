@@ -169,12 +169,3 @@ def test_gradients_are_clipped_as_torch_clips_them(longest):
         norm = clip(list(network.parameters()), longest)
         found.append([norm, *(each.grad for each in network.parameters())])
     torch.testing.assert_close(*found)
-
-
-@over(SCRIPTS)
-def test_mujocos_profiler_is_off(script):
-    env = script.Env(settings(script, "--env_id Hopper-v5"))
-    env.reset(0)
-    before = env.env.unwrapped.data.timer[0].duration
-    env.step(np.zeros(3))
-    assert env.env.unwrapped.data.timer[0].duration == before

@@ -213,7 +213,8 @@ def test_a_shared_folder_plays_its_meshes_and_holds_no_config(secrets, monkeypat
     assert play.play(["run", "--use_script"])["mean_return"] == result["eval_return"]
 
 
-MESH = '<asset><mesh name="m" file="{}"/></asset><worldbody><geom mesh="m"/></worldbody>'
+MESH = '<asset><mesh name="m" file="{}"/></asset>'
+MESH += '<worldbody><geom type="mesh" mesh="m"/></worldbody>'
 INCLUDE, MESHDIR = '<include file="{}"/>', '<compiler meshdir="assets"/>'
 
 

@@ -29,7 +29,7 @@ def check_seeds_and_final_observations(task, limit):
     random_state = torch.get_rng_state()
     start, (goes_on, *_) = play_three_steps(task, 2**31 + 1)
     again, (obs, _, terminated, truncated, info) = play_three_steps(task, 2**31 + 1, **{limit: 3})
-    other, _ = play_three_steps(task, 2**31 + 2)
+    other, _ = play_three_steps(task, 2**31 + 1000)  # EnvPool gives env i the seed + i
     assert np.array_equal(start, again) and not np.array_equal(*start)
     assert not any(np.array_equal(x, y) for x in start for y in other)
     assert truncated.all() and not terminated.any()
