@@ -1089,8 +1089,8 @@ class BatchedEnv:
 
     def step(self, actions: Tensor) -> None:
         given, space = self.to_env_actions(actions), self.env.action_space
-        given = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
-        obs, rewards, terminated, truncated, info = self.env.env.step(given)
+        moved = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
+        obs, rewards, terminated, truncated, info = self.env.env.step(moved)
         terminated = self.take(terminated, torch.bool)
         ended = terminated | self.take(truncated, torch.bool)
         before = self.is_real, self.obs, actions

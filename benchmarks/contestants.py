@@ -82,7 +82,12 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
             clock.tick(run.steps)
 
     script.Run.advance = timed_advance
-    if job["method"] in ("spo", "ppo"):
+    if job["env_id"] == "batches:Toy-v0":  # the rest is the script's own work
+        clock.count_as("the env", importlib.import_module("batches").Toy, "step")
+        clock.count_as("the networks' work", script.Agent, "act")
+        clock.count_as("the networks' work", script.Learner, "values")
+        clock.count_as("the networks' work", script.Learner, "gradient_step")
+    elif job["method"] in ("spo", "ppo"):
         clock.count_as("the update", script.Learner, "update")
     if "--her" in job.get("flags", []):  # all sampling, and what collecting adds to the plain kind
         clock.count_as("hindsight", script.HindsightBuffer, "sample")
@@ -92,6 +97,8 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
         flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []
         flags += ["--torch_threads", str(job["threads"])] if "threads" in job else []
+        if "envs" in job:
+            flags += ["--num_envs", str(job["envs"]), *importlib.import_module("batches").FLAGS]
         script.train(script.parse_args([*flags, "--cuda", str(job["cuda"]), *job.get("flags", [])]))
 
 
@@ -140,6 +147,15 @@ def peer(job: dict[str, Any], clock: Clock) -> None:
         model.learn(10**8, ticker(clock))
     finally:
         envs.close()
+
+
+def peer_on_envpool(job: dict[str, Any], clock: Clock) -> None:
+    import batches
+
+    if job["library"] == "rsl_rl":
+        batches.train_rsl_rl(job, clock.tick)
+    else:
+        batches.train_sb3(job, ticker(clock))
 
 
 def contrib_ars(job: dict[str, Any], clock: Clock) -> None:
@@ -203,6 +219,8 @@ def step_bare_env(env_id: str, seconds: float, episodes: Any) -> float:
 def bare_envs(job: dict[str, Any]) -> float:
     """The limit of SPO, PPO and ARS: nothing but env steps, on every core. The actions are random
     or ARS's own: a step's cost depends on the contacts that they lead to."""
+    if "envs" in job:
+        return importlib.import_module("batches").bare_pool(job)
     task = job["env_id"], job["seconds"], job.get("replay") and record_ars(job["env_id"])
     with multiprocessing.Pool(job["threads"]) as pool:
         return sum(pool.starmap(step_bare_env, [task] * job["threads"]))
@@ -241,7 +259,12 @@ def main() -> None:
         return
     clock = Clock(job)
     try:
-        {"ours": ours, "sb3_contrib": contrib_ars}.get(job["library"], peer)(job, clock)
+        others = {
+            "sb3_contrib": contrib_ars,
+            "rsl_rl": peer_on_envpool,
+            "sb3_pool": peer_on_envpool,
+        }
+        (others | {"ours": ours}).get(job["library"], peer)(job, clock)
     except TimeIsUp:
         print(json.dumps(clock.result()))
 

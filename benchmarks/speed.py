@@ -31,6 +31,8 @@ TASKS = {
     "ars": ["HalfCheetah-v4"],
     "her": ["gymnasium_robotics:FetchPickAndPlace-v4"],
     "tuned": ["HalfCheetah-v4"],
+    "envpool": ["runtools.sims:envpool/HalfCheetah-v4"],
+    "toy": ["batches:Toy-v0"],
 }
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
@@ -49,6 +51,19 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
                 {"library": "envs", "threads": CORES, "replay": True}
             ],
         }
+    if method == "envpool":
+        batch, counts = {"method": "ppo", "envs": 256}, sorted({1, CORES})
+        return {
+            "PPO": [batch | {"library": "ours"}],
+            "rsl_rl PPO": [batch | {"library": "rsl_rl", "threads": x} for x in counts],
+            "Stable-Baselines3 PPO": [
+                batch | {"library": "sb3_pool", "threads": x} for x in counts
+            ],
+            "Limit: bare EnvPool": [batch | {"library": "envs", "threads": CORES}],
+        }
+    if method == "toy":
+        batch = {"library": "ours", "method": "ppo"}
+        return {f"PPO, {x:,} envs": [batch | {"envs": x}] for x in (1024, 4096, 16384)}
     rows: dict[str, list[Job]] = {}
     if method == "tuned":  # on one core, with the defaults in the place of a peer
         for script in "sac", "td3":

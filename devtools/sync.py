@@ -19,7 +19,10 @@ SHARED_IN_A_FAMILY = {
     *("flag", "default_flags", "mlp", "value_loss", "play", "open_envs", "kept_weights"),
     "BatchCollector",
 }
-OWN_IN_SOME = {"play_evaluation": {"ppo_continuous.py", "ars.py"}, "load_initial_weights": {"td3.py"}}
+OWN_IN_SOME = {
+    "play_evaluation": {"ppo_continuous.py", "ars.py"},
+    "load_initial_weights": {"td3.py"},
+}
 
 
 def is_shared(name: str, first: str, second: str) -> bool:

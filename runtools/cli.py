@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import math
 import re
 import signal
@@ -29,6 +30,13 @@ class Parser(argparse.ArgumentParser):
 def plain_flag(word: str) -> str:
     """--Env-id=A-b is --env_id=A-b."""
     return re.sub(r"(?<=^--)[\w-]+", lambda match: match[0].lower().replace("-", "_"), word)
+
+
+def as_word(value: Any) -> str:
+    """A setting from a JSON file, as a script's flag takes it."""
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
 def whole_number(low: int, high: float = 1e9) -> Callable[[str], int]:

@@ -5,16 +5,21 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from runtools.cli import ToolError
 from runtools.events import last_step
 
+SEARCH_FILE = "search.json"  # in the trials folder of rl-tune
+
 
 def walk(roots: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, with the names of its files. Links are followed, also those that loop."""
+    """Each folder once, with the names of its files. Links are followed, also those that loop.
+
+    The trials of a search are left out, unless their folder is a root.
+    """
     seen = set()
     for root in roots:
         if not root.is_dir():
@@ -22,7 +27,8 @@ def walk(roots: Sequence[Path]) -> Iterator[tuple[Path, list[str]]]:
         for folder, inner, files in os.walk(root, followlinks=True):
             place = os.path.realpath(folder)
             inner.sort(key=lambda name: (os.path.islink(Path(folder, name)), name))
-            if place in seen:
+            is_search = SEARCH_FILE in files and Path(folder).name == "trials"
+            if place in seen or (is_search and Path(folder) != root):
                 inner.clear()
             else:
                 seen.add(place)
@@ -68,3 +74,15 @@ def is_running(folder: Path) -> bool:
     with suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as scratch:
         return can_lock(Path(scratch, ".lock"), "rwc")
     return True
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder, as a script does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if is_running(folder):
+        raise ToolError(f"another command is at work in {folder}")
+    with closing(sqlite3.connect(folder / ".lock", timeout=0)) as lock:
+        with suppress(sqlite3.Error):
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        yield

@@ -1,12 +1,11 @@
 """Finding stored runs, and the command that goes on with one as it was started."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtools.cli import ToolError
+from runtools.cli import ToolError, as_word
 from runtools.folders import experiments, is_running, read_json, walk
 from runtools.own_files import OwnFiles
 from runtools.sweep.jobs import Job
@@ -60,12 +59,6 @@ class StoredRun:
         usual = folder.parents[3] if folder.match("runs/*/*/seed_*") else Path.cwd()
         stored = Path(self.config.get("cwd", usual))
         return stored if stored.is_dir() else usual
-
-
-def as_word(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(str, value))
-    return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
 def find_runs(roots: Sequence[Path]) -> list[StoredRun]:

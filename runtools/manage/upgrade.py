@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import torch
 
-from runtools.cli import ToolError
+from runtools.cli import ToolError, as_word
 from runtools.folders import is_running
 from runtools.manage import format1
-from runtools.manage.stored import StoredRun, as_word
+from runtools.manage.stored import StoredRun
 from runtools.sweep import find_script
 from runtools.sweep.jobs import ask
 

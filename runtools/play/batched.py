@@ -35,7 +35,12 @@ def info_of(info: dict[str, Any], index: int) -> dict[str, Any]:
 
 
 def play_batch(
-    env: VectorEnv, policy: Policy, generator: torch.Generator | None, seed: int, longest: int, film: Video | None
+    env: VectorEnv,
+    policy: Policy,
+    generator: torch.Generator | None,
+    seed: int,
+    longest: int,
+    film: Video | None,
 ) -> list[Episode]:
     is_same_step = env.metadata.get("autoreset_mode") in (AutoresetMode.SAME_STEP, "SameStep")
     obs: Any = env.reset(seed=seed)[0]
@@ -46,7 +51,9 @@ def play_batch(
         if film and 0 in playing:
             film.step()
         actions = policy.batch([row(obs, i) for i in range(env.num_envs)], generator)
-        given = torch.tensor(actions).to(example.device) if torch.is_tensor(example) else actions.copy()
+        given = (
+            torch.tensor(actions).to(example.device) if torch.is_tensor(example) else actions.copy()
+        )
         obs, rewards, terminated, truncated, info = map(to_host, env.step(given))
         for i in playing:
             episode, is_final = episodes[i], is_same_step and (terminated[i] or truncated[i])

@@ -88,10 +88,15 @@ def build(policy: Policy) -> bytes:
 def with_metadata(serialized: bytes, policy: Policy) -> bytes:
     """What a robot's program must know, each value as JSON. A bound that is infinite is null."""
     onnx, inputs = need("onnx", "onnx"), policy.inputs or entries(policy)
-    about: dict[str, Any] = {"observation_names": list(inputs), "observation_sizes": list(inputs.values())}
+    about: dict[str, Any] = {
+        "observation_names": list(inputs),
+        "observation_sizes": list(inputs.values()),
+    }
     for head in policy.heads:
         for end in {"low", "high"} & head.keys():
-            about[f"action_{end}"] = [x if abs(x) < 1e38 else None for x in head[end].ravel().tolist()]
+            about[f"action_{end}"] = [
+                x if abs(x) < 1e38 else None for x in head[end].ravel().tolist()
+            ]
     model = onnx.load_model_from_string(serialized)
     onnx.helper.set_model_props(model, {key: json.dumps(about[key]) for key in sorted(about)})
     return model.SerializeToString()

@@ -70,7 +70,9 @@ def spaces_of(env: Any) -> tuple[gym.Space, gym.Space]:
 
 def load_env_state(env: Any, states: list[Any]) -> None:
     """Give the env and its wrappers what training had carried between episodes: a curriculum."""
-    stateful = [layer for layer in layers_of(env) if {"state_dict", "load_state_dict"} <= {*dir(layer)}]
+    stateful = [
+        layer for layer in layers_of(env) if {"state_dict", "load_state_dict"} <= {*dir(layer)}
+    ]
     for layer, packed in zip(stateful, states, strict=False):
         layer.load_state_dict(unpack(packed))
 

@@ -34,14 +34,17 @@ def as_markdown(text: str) -> str:
     return re.sub(marks, lambda found: "".join(f"\\{mark}" for mark in found[0]), text)
 
 
+def markdown_table(header: list[str], rows: Sequence[Sequence[Any]]) -> str:
+    lines = [" | ".join(as_markdown(show(cell)) for cell in row) for row in [header, *rows]]
+    lines.insert(1, " | ".join("---" if isinstance(cell, str) else "--:" for cell in rows[0]))
+    return "".join(f"| {line} |\n" for line in lines)
+
+
 def write_tables(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> str:
     """Cells are text, counts, estimates or None. Return the Markdown."""
     is_text = [isinstance(cell, str) for cell in rows[0]]
     shown = [header, *([show(cell) for cell in row] for row in rows)]
-
-    lines = [" | ".join(map(as_markdown, row)) for row in shown]
-    lines.insert(1, " | ".join("---" if text else "--:" for text in is_text))
-    markdown = "".join(f"| {line} |\n" for line in lines)
+    markdown = markdown_table(header, rows)
     stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
 
     lines = [

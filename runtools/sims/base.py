@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 
 class Adapter(VectorEnv):
-    """It resets an env in the step that ends its episode, and gives `final_obs` as a whole batch."""
+    """It resets an env in the step that ends its episode, and `final_obs` is a whole batch."""
 
     def __init__(self, num_envs: int, render_mode: str | None) -> None:
         self.num_envs, self.render_mode = num_envs, render_mode
@@ -33,7 +33,7 @@ def space_of(obs: Any) -> gym.Space:
 
 
 def small_seed(seed: int | None) -> int:
-    """As an int32, with room for an offset for each env, and still apart from evaluations' seeds."""
+    """As an int32, with room for an offset for each env, and apart from evaluations' seeds."""
     if seed is None:
         return small_seed(2**31 + int(np.random.default_rng().integers(2**28)))
     return seed if seed < 2**30 + 2**29 else 2**29 + seed % 2**28

@@ -19,7 +19,9 @@ def list_tasks() -> list[str]:
 class EnvPool(Adapter):
     """A pool takes its seed when it is made, so a reset with a seed makes a new one."""
 
-    def __init__(self, task: str, num_envs: int, render_mode: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, task: str, num_envs: int, render_mode: str | None = None, **options: Any
+    ) -> None:
         super().__init__(num_envs, render_mode)
         threads = int(os.environ.get("OMP_NUM_THREADS", count_cores()))  # which a sweep sets
         self.task, self.options = task, {"num_threads": min(threads, num_envs)} | options

@@ -26,8 +26,16 @@ class Mjlab(Adapter):
     Its actions have no bounds. SAC and TD3 need some: give `action_bound`.
     """
 
+    simulator: Any = None
+
     def __init__(
-        self, task: str, num_envs: int, render_mode: str | None = None, device: str = "", action_bound: float = math.inf, max_episode_steps: int = 0
+        self,
+        task: str,
+        num_envs: int,
+        render_mode: str | None = None,
+        device: str = "",
+        action_bound: float = math.inf,
+        max_episode_steps: int = 0,
     ) -> None:
         super().__init__(num_envs, render_mode)
         self.task, self.max_episode_steps = task, max_episode_steps
@@ -36,10 +44,11 @@ class Mjlab(Adapter):
         if self.device.type == "cuda":
             torch.cuda.init()
             self.generators.append(torch.cuda.default_generators[self.device.index or 0])
-        self.simulator: Any = None
         self.is_seeded, self.random_states = False, list[torch.Tensor]()
         obs = self.build(1, 0)
-        actions = gym.spaces.Box(-action_bound, action_bound, self.simulator.single_action_space.shape)
+        actions = gym.spaces.Box(
+            -action_bound, action_bound, self.simulator.single_action_space.shape
+        )
         self.set_spaces(obs, actions, actor_obs="actor")
         self.metadata["render_fps"] = 1 / self.simulator.step_dt
 

@@ -54,7 +54,9 @@ def to_torch(arrays: Any) -> Any:
 class Playground(Adapter):
     """`options` change the task's config, such as `episode_length`."""
 
-    def __init__(self, task: str, num_envs: int, render_mode: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, task: str, num_envs: int, render_mode: str | None = None, **options: Any
+    ) -> None:
         super().__init__(num_envs, render_mode)
         self.compiled = compile_task(task, json.dumps(options, sort_keys=True))
         self.key = jax.random.PRNGKey(small_seed(None))

@@ -44,6 +44,14 @@ class Job:
         stem = re.sub(r"[^\w.,=+-]+", "_", name, flags=re.ASCII)[:120]
         return cls(script, flags, name, logs / f"{stem}-{digest}.log", text)
 
+    def take_answer(self, answer: dict[str, Any]) -> None:
+        """What the script has said of this job's flags."""
+        self.has_workers = answer["has_workers"]
+        if "error" not in answer:  # which the run itself will tell
+            self.folder = Path(answer["folder"]).resolve()
+            self.budget = answer["args"]["total_time_steps"]
+            self.env_files = {x: Path(file) for x, file in answer.get("files", {}).items()}
+
     def command(self, cores: int) -> list[str]:
         machine = [f"--torch_threads={min(cores, 4)}"]
         if self.has_workers:
@@ -114,11 +122,7 @@ def locate(jobs: Sequence[Job]) -> None:
     for script in {job.script for job in jobs}:
         own = [job for job in jobs if job.script == script]
         for job, answer in zip(own, ask(script, [job.flags for job in own]), strict=False):
-            job.has_workers = answer["has_workers"]
-            if "error" not in answer:  # which the run itself will tell
-                job.folder = Path(answer["folder"]).resolve()
-                job.budget = answer["args"]["total_time_steps"]
-                job.env_files = {x: Path(file) for x, file in answer.get("files", {}).items()}
+            job.take_answer(answer)
 
 
 def take_snapshots(jobs: Sequence[Job], logs: Path) -> None:

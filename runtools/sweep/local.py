@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import compress
 from pathlib import Path
+from typing import Protocol
 
 from runtools.cli import Parser, ToolError, whole_number
 from runtools.sweep.jobs import Job, Progress, ask_to_stop
@@ -106,22 +107,58 @@ def stop_runs(processes: list[subprocess.Popen[bytes]], stops: list[tuple[int, f
                 process.kill()
 
 
-def run_locally(jobs: Sequence[Job], cores: int, slots: list[str]) -> None:
-    waiting, free = [job for job in jobs if not job.finished()], list(slots)
-    running: dict[subprocess.Popen[bytes], tuple[Job, str]] = {}
-    with noting_stops() as stops, closing(Progress(jobs)) as progress:
+class Queue(Protocol):
+    """Where jobs come from. It may choose the next one from how the others went."""
+
+    def take(self) -> Job | None:
+        """None while there is nothing to start."""
+
+    def watch(self, running: list[Job]) -> list[Job]:
+        """It returns those to stop."""
+
+    def note_end(self, job: Job, status: int) -> None: ...
+
+
+class FixedQueue:
+    def __init__(self, jobs: Sequence[Job], progress: Progress) -> None:
+        self.waiting, self.progress = (job for job in jobs if not job.finished()), progress
+
+    def take(self) -> Job | None:
+        return next(self.waiting, None)
+
+    def watch(self, running: list[Job]) -> list[Job]:
+        self.progress.show(running, f"{len(running)} running")
+        return []
+
+    def note_end(self, job: Job, status: int) -> None:
+        job.note_exit(status)
+
+
+def run_queue(queue: Queue, cores: int, slots: list[str]) -> None:
+    free, running = list(slots), dict[subprocess.Popen[bytes], tuple[Job, str]]()
+    with noting_stops() as stops:
         try:
-            while (waiting or running) and not stops:
-                while waiting and free:
-                    job, gpu = waiting.pop(0), free.pop(0)
+            while not stops:
+                while free and (job := queue.take()):
+                    gpu = free.pop(0)
                     running[job.start(cores, gpu)] = job, gpu
+                if not running:
+                    return
                 time.sleep(0.2)
                 ended = [process for process in running if process.poll() is not None]
-                progress.show([job for job, _ in running.values()], f"{len(running)} running")
-                for process in ended:
-                    job, gpu = running.pop(process)
-                    job.note_exit(process.returncode)
-                    free.append(gpu)
+                unwanted = queue.watch([job for job, _ in running.values()])
+                for process, (job, gpu) in list(running.items()):
+                    if process in ended and not (stops and process.returncode):  # by our Ctrl-C
+                        del running[process]
+                        queue.note_end(job, process.returncode)
+                        free.append(gpu)
+                    elif job in unwanted:
+                        ask_to_stop(process)
         finally:
             if running or stops:
                 stop_runs(list(running), stops)
+
+
+def run_locally(jobs: Sequence[Job], cores: int, slots: list[str]) -> None:
+    with closing(Progress(jobs)) as progress:
+        run_queue(FixedQueue(jobs, progress), cores, slots)

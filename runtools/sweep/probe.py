@@ -13,8 +13,8 @@ from typing import Any
 
 def answer(names: dict[str, Any], flags: list[str]) -> dict[str, Any]:
     """`names` are those that the script defines."""
-    settings = {setting.name for setting in dataclasses.fields(names["Args"])}
-    found: dict[str, Any] = {"has_workers": "num_workers" in settings}
+    kinds = {setting.name: str(setting.type) for setting in dataclasses.fields(names["Args"])}
+    found: dict[str, Any] = {"has_workers": "num_workers" in kinds, "kinds": kinds}
     try:
         args = names["parse_args"](flags)
         found |= {"folder": str(names["run_folder"](args)), "args": dataclasses.asdict(args)}

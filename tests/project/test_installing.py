@@ -67,7 +67,8 @@ def test_the_installed_commands_train_outside_the_checkout(tmp_path):
 
     Path("mine.py").write_text(OWN_ENV)
     assert all(Path(f"venv/bin/rl-{script.ALGORITHM}").exists() for script in SCRIPTS)
-    assert all(Path(f"venv/bin/rl-{tool}").exists() for tool in ("play", "report", "runs", "sweep"))
+    for tool in "play", "report", "runs", "sweep", "tune":
+        assert Path(f"venv/bin/rl-{tool}").exists()
     installed = {file.relative_to(borrowed.parent) for file in borrowed.parent.rglob("*.py")}
     assert {
         x.relative_to(ROOT) for x in [*ROOT.glob("*.py"), *ROOT.glob("runtools/**/*.py")]

@@ -1,0 +1,3 @@
+from runtools.tune import main
+
+main()

@@ -1,0 +1,128 @@
+"""What the sweep's runner is given: first the search's runs, then the confirmation's."""
+
+import argparse
+import math
+import shutil
+import time
+from pathlib import Path
+from statistics import fmean
+
+from runtools.events import EventFiles
+from runtools.folders import is_running, read_json, steps_done
+from runtools.sweep.jobs import Job
+from runtools.tune.plan import Plan
+from runtools.tune.space import suggest
+from runtools.tune.trials import Record, Run, Trial, is_hopeless, rank
+
+MOST_TRIALS, MOST_SEEDS = 1000, 100
+MOST_FAILURES = 10  # from the start, and all with one message: the settings are not the cause
+
+
+def first_seed(args: argparse.Namespace) -> int:
+    """Of the confirmation. The trials' seeds come after its."""
+    return 10_000 * args.seed
+
+
+def read_evaluations(folder: Path) -> list[list[float]]:
+    return EventFiles(folder).curve("eval/episodic_return")[:, [0, 2]].tolist()
+
+
+class TrialQueue:
+    """Runs the open runs of some trials to their ends."""
+
+    def __init__(self, plan: Plan, record: Record, trials: list[Trial]) -> None:
+        self.plan, self.record, self.trials = plan, record, trials
+        self.active: dict[Path, tuple[Trial, Run, Path]] = {}  # by their logs
+        self.clock = time.monotonic()
+
+    def take(self) -> Job | None:
+        started = [run for _, run, _ in self.active.values()]
+        for trial in self.trials:
+            for run in trial.runs:
+                if trial.state == run.state == "open" and not any(run is x for x in started):
+                    return self.prepare(trial, run)
+        return None
+
+    def prepare(self, trial: Trial, run: Run) -> Job:
+        job = self.plan.job(run.task, trial.settings, run.seed, self.record.folder / trial.name)
+        folder = job.log.with_suffix("")
+        while is_running(folder):  # a killed search's run, which is still saving
+            time.sleep(0.2)
+        if folder.exists() and not (job.finished() or (folder / "checkpoint.pt").exists()):
+            shutil.rmtree(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        self.active[job.log] = trial, run, folder
+        return job
+
+    def watch(self, running: list[Job]) -> list[Job]:
+        before, self.clock = self.clock, time.monotonic()
+        self.record.seconds += self.clock - before
+        for _, run, _ in self.active.values():
+            run.seconds += self.clock - before
+        return []
+
+    def note_end(self, job: Job, status: int) -> None:
+        trial, run, folder = self.active.pop(job.log)
+        if job.finished():
+            result = read_json(folder / "result.json")
+            run.state, run.evaluations = "finished", read_evaluations(folder)[:-1]
+            run.evaluations.append([result["steps"], result["eval_return"]])
+        elif run.state == "open":
+            run.state, run.error = "failed", job.last_line()
+            if status < 0:
+                run.error = f"killed by signal {-status}"
+        if run.state != "failed" and not math.isfinite(run.score):
+            run.state, run.error = "failed", f"its return is {run.score}"
+        self.record.save()
+        for file in folder.glob("checkpoint.pt*"):  # SAC's and TD3's hold a replay buffer
+            file.unlink()
+        outcome = run.error or f"return {run.score:,.4g} at step {run.evaluations[-1][0]:,.0f}"
+        print(f"{trial.name}, {run.task}, seed {run.seed}: {run.state}, {outcome}", flush=True)
+
+
+class SearchQueue(TrialQueue):
+    """Adds trials while the budget lasts, and stops the hopeless runs."""
+
+    def __init__(self, plan: Plan, record: Record, args: argparse.Namespace, slots: int) -> None:
+        super().__init__(plan, record, record.trials)
+        self.args, self.slots = args, slots
+
+    def take(self) -> Job | None:
+        if (job := super().take()) or not self.has_budget():
+            return job
+        seed, ranks = first_seed(self.args) + MOST_SEEDS + len(self.trials), rank(self.trials)
+        settings = suggest(
+            self.plan.axes, [(x.settings, ranks.get(x.name)) for x in self.trials], seed
+        )
+        runs = [Run(task, seed) for task in self.plan.tasks]
+        self.trials.append(Trial(f"trial_{len(self.trials) + 1}", settings, runs))
+        self.record.save()
+        return super().take()
+
+    def has_budget(self) -> bool:
+        """The confirmation gets the time that it should need, and at most half."""
+        args, runs = self.args, [run for trial in self.trials for run in trial.runs]
+        ended = [trial.state for trial in self.trials if trial.state != "open"]
+        errors = {run.error for run in runs if run.error}
+        if len(ended) >= MOST_FAILURES and set(ended) == {"failed"} and len(errors) == 1:
+            return False
+        if args.hours == math.inf or not runs:
+            return len(self.trials) < args.trials
+        usual = fmean([run.seconds for run in runs if run.state == "finished"] or [0])
+        confirming = usual * (args.finalists + 1) * args.confirm_seeds * len(self.plan.tasks)
+        allowed = 3600 * args.hours - min(confirming / self.slots, 1800 * args.hours)
+        return len(self.trials) < args.trials and self.record.seconds < allowed
+
+    def watch(self, running: list[Job]) -> list[Job]:
+        super().watch(running)
+        every, hopeless = self.plan.eval_every, []
+        for job in running:
+            _, run, folder = self.active[job.log]
+            latest = run.evaluations[-1][0] if run.evaluations else 0
+            if run.state == "open" and every and steps_done(folder) // every > latest // every:
+                run.evaluations = read_evaluations(folder)
+                others = [x for trial in self.trials for x in trial.runs if x is not run]
+                if is_hopeless(run, others, every, job.budget):
+                    run.state = "stopped"
+                    hopeless.append(job)
+        return hopeless
