@@ -100,3 +100,11 @@ def test_ppo_lagrangian_counts_the_last_steps_cost_and_resumes_exactly():
     train(copy, f"{text} --run_dir whole")
     assert_same_run("run", "whole")
     assert weights("run")["multiplier"] > 0
+
+
+def test_the_manuals_batched_env_is_learned(forget_modules):
+    page = (ROOT / "docs/batched.md").read_text()
+    Path("sliders.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
+    words = re.search(r"`rl-ppo (--env_id sliders:.*?)`", page)[1].split()
+    result = ppo.train(ppo.parse_args([*words, "--torch_threads", "1", "--num_workers", "0"]))
+    assert result["eval_return"] > -5  # from these starts, standing earns -19 and the best -2.6
