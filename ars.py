@@ -360,9 +360,8 @@ def report(args: Args, run: "Run", trials: list[Trial], metrics: dict[str, float
     if args.postprocessor != "none":
         metrics["charts/dimension"] = float(np.mean([trial.dimension for trial in trials]))
     obs = np.concatenate([trial.states for trial in trials])
-    run.advance(
-        steps, obs, episodes, metrics, warm_up=run.steps == 0 and steps < args.total_time_steps
-    )
+    warm_up = run.steps == 0 and steps < args.total_time_steps
+    run.advance(steps, obs, episodes, metrics, warm_up)
 
 
 def train(args: Args) -> State:
@@ -691,9 +690,8 @@ def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.n
         outputs = run_network(networks[0], obs)
     if head["kind"] == "clip":
         return outputs
-    return stretch(
-        np.tanh(outputs[:, : head["low"].size]), head["low"].ravel(), head["high"].ravel()
-    )
+    low, high = head["low"].ravel(), head["high"].ravel()
+    return stretch(np.tanh(outputs[:, : len(low)]), low, high)
 
 
 def act_linearly(
@@ -935,6 +933,7 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
         for seed in seeds:
             env.reset(seed)
             seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
+            # Five steps, but an env may give its first info as late as the episode's end.
             while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
                 obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
                 seen.append((obs.tolist(), reward))
@@ -1798,10 +1797,8 @@ def default_flags(given: State) -> State:
     defaults |= dict(zip(BY_TASK, TASK_DEFAULTS[find_task(given)], strict=True))
     directions = given.get("num_directions", defaults["num_directions"])
     top = math.ceil(defaults["top_directions"] * directions / defaults["num_directions"])
-    return defaults | {
-        "top_directions": top,
-        "trainable": "last" if given.get("init_from") else "all",
-    }
+    trainable = "last" if given.get("init_from") else "all"
+    return defaults | {"top_directions": top, "trainable": trainable}
 
 
 def as_flags(values: State) -> str:

@@ -550,18 +550,13 @@ class ActionLayout(nn.Module):
         bounds = np.zeros((2, 0), np.float32)
         for key, part in split_space(space).items():
             if isinstance(part, Box):
-                head = {
-                    "kind": "squash" if tanh_mean else "clip",
-                    "low": part.low,
-                    "high": part.high,
-                }
-                self.heads.insert(0, head | {"key": key})
+                kind = "squash" if tanh_mean else "clip"
+                self.heads.insert(0, {"kind": kind, "low": part.low, "high": part.high, "key": key})
                 bounds = np.array([part.low.ravel(), part.high.ravel()])
             else:
                 self.choices, start = count_options(part), first_options(part)
-                self.heads.append(
-                    {"kind": "argmax", "key": key, "sizes": self.choices, "start": start}
-                )
+                head = {"kind": "argmax", "key": key, "sizes": self.choices, "start": start}
+                self.heads.append(head)
         self.tanh_mean, self.continuous = tanh_mean, bounds.shape[1]
         self.bounds = nn.Buffer(torch.tensor(bounds), persistent=False)
 
@@ -618,9 +613,9 @@ def count_options(space: Choices) -> list[int]:
 
 
 def first_options(space: Choices) -> np.ndarray:
-    return (
-        np.zeros(space.shape, np.int8) if isinstance(space, MultiBinary) else np.array(space.start)
-    )
+    if isinstance(space, MultiBinary):
+        return np.zeros(space.shape, np.int8)
+    return np.array(space.start)
 
 
 class ValueScale(nn.Module):
@@ -1311,6 +1306,7 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
         for seed in seeds:
             env.reset(seed)
             seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
+            # Five steps, but an env may give its first info as late as the episode's end.
             while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
                 obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
                 seen.append((obs.tolist(), reward))
@@ -1325,9 +1321,8 @@ def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
     if args.stochastic_eval:
         policy = partial(act_with_noise, policy, ActionLayout(env.action_space))
     if env.is_batched:
-        return BatchedEnv(env, torch.device("cpu"), 0, args.eval_episodes).play_first_episodes(
-            policy
-        )
+        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
+        return batch.play_first_episodes(policy)
     episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)

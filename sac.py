@@ -456,17 +456,14 @@ class Learner:
         self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
     ) -> None:
         self.args, self.agent, self.buffer, self.demos = args, agent, buffer, demos
-        self.value, self.target = (
-            list(agent.value.parameters()),
-            list(agent.target_value.parameters()),
-        )
+        self.value = list(agent.value.parameters())
+        self.target = list(agent.target_value.parameters())
         critics = [*agent.critics.parameters(), *self.value]
         actor = parameters_but(agent, [*critics, agent.log_alpha])
         adam = partial(torch.optim.Adam, fused=True)
         self.optimizer = make_optimizer(args, adam, [critics, actor, [agent.log_alpha]])
-        self.rates = [
-            args.learning_rate if x is None else x for x in (args.critic_lr, args.actor_lr, None)
-        ]
+        given = args.critic_lr, args.actor_lr, None
+        self.rates = [args.learning_rate if rate is None else rate for rate in given]
         self.move_target = get_ema_multi_avg_fn(1 - args.tau)
         steps = [partial(self.gradient_step, with_actor) for with_actor in (False, True)]
         self.steps = [as_graph(args, buffer.rows.device, step) for step in steps]
@@ -969,9 +966,8 @@ def read_demos(args: Args, env: "Env") -> Iterator[tuple[np.ndarray, ...]]:
     minari, path, space = import_extra("minari", MINARI), find_demos(args), env.action_space
     try:  # without its spaces, Minari would run whatever the dataset names as its env
         about = json.loads((path / "metadata.json").read_bytes())
-        dataset = (
-            about["observation_space"] and about["action_space"] and minari.MinariDataset(path)
-        )
+        has_spaces = about["observation_space"] and about["action_space"]
+        dataset = has_spaces and minari.MinariDataset(path)
         episodes = [episode for episode in dataset if len(episode)]
         task = json.loads(about.get("env_spec") or "{}").get("id", "")
     except ImportError as error:
@@ -1309,12 +1305,8 @@ def describe_with_view(agent: Agent) -> State:
 
 
 def describe_actor(agent: Agent, env: "Env") -> State:
-    head = {
-        "kind": "squash",
-        "key": None,
-        "low": env.action_space.low,
-        "high": env.action_space.high,
-    }
+    space = env.action_space
+    head = {"kind": "squash", "key": None, "low": space.low, "high": space.high}
     head["log_std_range"] = LOG_STD_RANGE
     return {"networks": [describe_with_view(agent)], "heads": [head]}
 
@@ -1609,6 +1601,7 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
         for seed in seeds:
             env.reset(seed)
             seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
+            # Five steps, but an env may give its first info as late as the episode's end.
             while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
                 obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
                 seen.append((obs.tolist(), reward))
@@ -1621,9 +1614,8 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
 def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
     """Episode i starts from seed i."""
     if env.is_batched:
-        return BatchedEnv(env, torch.device("cpu"), 0, args.eval_episodes).play_first_episodes(
-            policy
-        )
+        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
+        return batch.play_first_episodes(policy)
     episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)

@@ -1016,6 +1016,7 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
         for seed in seeds:
             env.reset(seed)
             seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
+            # Five steps, but an env may give its first info as late as the episode's end.
             while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
                 obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
                 seen.append((obs.tolist(), reward))
@@ -1028,9 +1029,8 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
 def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
     """Episode i starts from seed i."""
     if env.is_batched:
-        return BatchedEnv(env, torch.device("cpu"), 0, args.eval_episodes).play_first_episodes(
-            policy
-        )
+        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
+        return batch.play_first_episodes(policy)
     episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
     for seed in range(args.eval_episodes):
         env.reset(seed)

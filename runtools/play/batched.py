@@ -51,9 +51,9 @@ def play_batch(
         if film and 0 in playing:
             film.step()
         actions = policy.batch([row(obs, i) for i in range(env.num_envs)], generator)
-        given = (
-            torch.tensor(actions).to(example.device) if torch.is_tensor(example) else actions.copy()
-        )
+        given: Any = actions.copy()
+        if torch.is_tensor(example):
+            given = torch.from_numpy(given).to(example.device)
         obs, rewards, terminated, truncated, info = map(to_host, env.step(given))
         for i in playing:
             episode, is_final = episodes[i], is_same_step and (terminated[i] or truncated[i])

@@ -46,9 +46,8 @@ class Mjlab(Adapter):
             self.generators.append(torch.cuda.default_generators[self.device.index or 0])
         self.is_seeded, self.random_states = False, list[torch.Tensor]()
         obs = self.build(1, 0)
-        actions = gym.spaces.Box(
-            -action_bound, action_bound, self.simulator.single_action_space.shape
-        )
+        shape = self.simulator.single_action_space.shape
+        actions = gym.spaces.Box(-action_bound, action_bound, shape)
         self.set_spaces(obs, actions, actor_obs="actor")
         self.metadata["render_fps"] = 1 / self.simulator.step_dt
 

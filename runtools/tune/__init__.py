@@ -35,14 +35,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("search").add_argument
     add("script", metavar="SCRIPT", help=f"a file, or one of {', '.join(MODULES)}")
     add("--env_id", nargs="+", action="extend", help="default: the script's own")
-    add(
-        "--search",
-        nargs="+",
-        type=grid,
-        action="extend",
-        required=True,
-        metavar="FLAG=LOW..HIGH|V1,V2",
-    )
+    space = "FLAG=LOW..HIGH|V1,V2"
+    add("--search", nargs="+", type=grid, action="extend", required=True, metavar=space)
     add("--trials", type=whole_number(1, MOST_TRIALS), help="default: 40, unless --hours is given")
     add("--hours", type=hours, default=math.inf, help="for the search and the confirmation")
     add("--seed", type=whole_number(1, 10_000), default=1, help="of the search (default: 1)")

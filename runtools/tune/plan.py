@@ -80,12 +80,11 @@ def make_plan(args: argparse.Namespace) -> Plan:
         if answer["kinds"][name] == SCHEDULE and len(answer["args"][name]) == 1:
             answer["args"][name] = answer["args"][name][0]
 
-    starts, tried = answers[: len(commands)], answers[len(commands) :]
+    starts = answers[: len(commands)]
+    tried = list(zip(probes, answers[len(commands) :], strict=True))
     axes, settings = [], starts[0]["args"]
     for name, words in searched.items():
-        values = [
-            x["args"][name] for x, probe in zip(tried, probes, strict=True) if probe[0] == name
-        ]
+        values = [answer["args"][name] for (flag, _), answer in tried if flag == name]
         axes.append(make_axis(name, words, values, starts[0]["kinds"][name]))
     tasks = {}
     for answer in starts:

@@ -91,9 +91,8 @@ class SearchQueue(TrialQueue):
         if (job := super().take()) or not self.has_budget():
             return job
         seed, ranks = first_seed(self.args) + MOST_SEEDS + len(self.trials), rank(self.trials)
-        settings = suggest(
-            self.plan.axes, [(x.settings, ranks.get(x.name)) for x in self.trials], seed
-        )
+        tried = [(trial.settings, ranks.get(trial.name)) for trial in self.trials]
+        settings = suggest(self.plan.axes, tried, seed)
         runs = [Run(task, seed) for task in self.plan.tasks]
         self.trials.append(Trial(f"trial_{len(self.trials) + 1}", settings, runs))
         self.record.save()

@@ -14,9 +14,8 @@ from runtools.tune.plan import Plan
 from runtools.tune.trials import Trial, rank
 from runtools.tune.verdict import Verdict, judge, mean_return, returns_of
 
-FILES = (
-    "best.json summary.md trials.csv progress.png progress.pdf settings.png settings.pdf".split()
-)
+FILES = ["best.json", "summary.md", "trials.csv"]
+FILES += ["progress.png", "progress.pdf", "settings.png", "settings.pdf"]
 
 
 def write_trials(plan: Plan, trials: list[Trial], stem: Path) -> None:
@@ -40,10 +39,8 @@ def conclusion(verdict: Verdict, start: Trial, tasks: int) -> str:
     if verdict.winner is start:
         return "The start wins: what the search found is not clearly better than the start."
     if verdict.gain is None:
-        return (
-            f"The winner is {verdict.winner.name}. The start failed, so there is no gain to give."
-        )
-    unit = " standard deviations of a task's runs" * (tasks > 1)
+        return f"The winner is {verdict.winner.name}, and the start failed."
+    unit = " standard deviations of a task's runs" if tasks > 1 else ""
     how = "clearly better" if verdict.is_clear else "not clearly better"
     gain = f"it gains {show(verdict.gain)}{unit}"
     return f"The winner, {verdict.winner.name}, is {how} than the start: {gain}."

@@ -129,9 +129,8 @@ def test_the_hours_end_a_search_of_real_processes_and_no_buffer_stays(monkeypatc
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     monkeypatch.setattr(tune, "confirm", lambda args, plan, record: [trial("start", 0, 1)])
     small = "--total_time_steps 80 --learning_starts 64 --batch_size 8 --hidden_sizes 8"
-    tune.tune(
-        f"{sac.__file__} {AIM} --search tau=0.01..0.1 --hours 1e-5 --cpus {count_cores()} -- {small}".split()
-    )
+    budget = f"--hours 1e-5 --cpus {count_cores()}"
+    tune.tune(f"{sac.__file__} {AIM} --search tau=0.01..0.1 {budget} -- {small}".split())
     assert [row["state"] for row in trial_rows()] == ["finished"]
     assert list(Path("tuning").rglob("policy.pt")) and not list(Path("tuning").rglob("checkp*"))
 
