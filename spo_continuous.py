@@ -1168,6 +1168,9 @@ def open_batch(args: Args, run: "Run") -> BatchedEnv:
 
 # Workers
 
+# Not SIGTERM, which Slurm sends to all of a job's processes while the run still needs its envs.
+END_WORKER = getattr(signal, "SIGUSR1", signal.SIGTERM)
+
 
 class Workers:
     """Processes that each keep some envs, and run jobs on them. Without any, this one does."""
@@ -1215,7 +1218,8 @@ class Workers:
 
     def close(self) -> None:
         for process in self.processes.values():
-            process.terminate()  # it closes its envs
+            if process.pid and process.is_alive():
+                os.kill(process.pid, END_WORKER)  # it closes its envs
         deadline = time.monotonic() + 5
         for pipe, process in self.processes.items():
             process.join(max(deadline - time.monotonic(), 0))
@@ -1227,16 +1231,16 @@ class Workers:
 def serve(args: Args, pipe: multiprocessing.connection.Connection, number: int, count: int) -> None:
     def end_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), END_WORKER)
         time.sleep(5)
         os._exit(1)
 
     def on_signal(received: int, frame: object) -> None:
-        if received == signal.SIGTERM:  # the others are the parent's to answer
+        if received == END_WORKER:  # the others are the parent's to answer
             signal.signal(received, lambda *_: None)  # a second would cut the closing short
             sys.exit(128 + received)
 
-    for each in stop_signals():
+    for each in END_WORKER, *stop_signals():
         signal.signal(each, on_signal)
     threading.Thread(target=end_with_parent, daemon=True).start()
     torch.set_num_threads(1)

@@ -243,7 +243,7 @@ INCLUDE, MESHDIR = '<include file="{}"/>', '<compiler meshdir="assets"/>'
 def test_a_models_copy_holds_all_that_mujoco_reads_for_it(models, mesh):
     files = {f"project/{name}": f"<mujoco>{text}</mujoco>" for name, text in models.items()}
     write(files | {f"project/{mesh}": ROBOT["robot/hull.obj"]})
-    copies = spo.Definition(settings(spo, xml_file="project/a.xml")).contents
+    copies = spo.Definition(settings(spo, "--env_id Hopper-v5", xml_file="project/a.xml")).contents
     write({f"copy/{place}": content.decode() for place, content in copies.items()})
     assert len(copies) == len(models) + 1
     assert mujoco.MjModel.from_xml_path(os.path.abspath(f"copy/{next(iter(copies))}")).nmesh == 1

@@ -11,6 +11,7 @@ import pytest
 from helpers import (
     FAMILIES,
     OFF_POLICY,
+    ON_POLICY,
     ROOT,
     SCRIPTS,
     WITH_WORKERS,
@@ -204,3 +205,20 @@ def test_ctrl_c_during_the_imports_prints_nothing(installed):
     wait_for(Path("importing").exists)
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=60)[0] == "" and process.returncode == -signal.SIGINT
+
+
+@over(ON_POLICY)
+def test_a_signal_to_the_whole_job_during_an_update_loses_nothing(script, monkeypatch):
+    """Slurm and `timeout` signal the workers too, whose envs the checkpoint still needs."""
+
+    def interrupted(*arguments, update=script.Learner.update):
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(0.3)
+        return update(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(script.Learner, "update", interrupted)
+        with start(script, "--num_workers 2") as run:
+            assert run.wait() == 143
+    assert saved_steps() == 128
+    assert_resumes_exactly(script)

@@ -31,7 +31,17 @@ def test_seeds_reach_the_simulator_and_final_observations_are_true(task, limit):
 def test_the_manuals_cartpole_learns_plays_and_exports(simulator):
     command, stated = re.search(rf"`rl-ppo (.*sims:{simulator}/.*?)` \| ([\d.]+)", MANUAL).groups()
     result = ppo.train(
-        ppo.parse_args([*shlex.split(command), "--run_dir", "run", "--torch_threads", "1"])
+        ppo.parse_args(
+            [
+                *shlex.split(command),
+                "--run_dir",
+                "run",
+                "--torch_threads",
+                "1",
+                "--num_workers",
+                "0",
+            ]
+        )
     )
     assert result["eval_return"] > 0.9 * float(stated)
     played = play.play(["run", "--export", "policy.onnx"])
