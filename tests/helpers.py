@@ -31,11 +31,8 @@ OFF_POLICY = [sac, td3]
 GRADIENT_SCRIPTS = ON_POLICY + OFF_POLICY
 SCRIPTS = [*GRADIENT_SCRIPTS, ars]
 WITH_WORKERS = [*ON_POLICY, ars]
-FAMILIES = [
-    spo,
-    sac,
-    ars,
-]  # one for each loop. The rest is alike: project/test_copies.py holds that
+# One for each loop. The rest is alike: project/test_copies.py holds that.
+FAMILIES = [spo, sac, ars]
 SMALL = "--num_envs 4 --hidden_sizes 8 --critic_sizes 8"
 TINY = {
     "ars": "--num_directions 4 --top_directions 2 --num_workers 0",

@@ -8,12 +8,22 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from helpers import SCRIPTS, Forked, curves, flags, over, spo, train, train_until, wait_for
+from helpers import (
+    FAMILIES,
+    Forked,
+    curves,
+    flags,
+    over,
+    spo,
+    train,
+    train_until,
+    wait_for,
+)
 
 RETURN = "charts/episodic_return"
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_tensorboards_python_loader_follows_a_resume_and_an_overwrite(script, monkeypatch):
     def seen():
         points = watcher.Reload().Tensors(RETURN)

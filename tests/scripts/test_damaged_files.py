@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import SCRIPTS, contents, flags, over, read, refusal, spo, train, train_until
+from helpers import FAMILIES, SCRIPTS, contents, flags, over, read, refusal, spo, train, train_until
 from runtools import play, policy
 from runtools.report.groups import read_groups
 from runtools.report.runs import RETURN
@@ -67,7 +67,7 @@ def test_a_damaged_point_is_left_out_of_a_report_and_named():
     assert "damaged" in notes[0]
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_an_empty_result_and_a_policy_in_place_of_the_checkpoint_are_named(script):
     train(script)
     Path("run/result.json").write_text("")
@@ -78,7 +78,7 @@ def test_an_empty_result_and_a_policy_in_place_of_the_checkpoint_are_named(scrip
     assert "checkpoint.pt is not the file that is needed" in refusal(script, resume)
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 @pytest.mark.parametrize("share", [0, 0.5, 0.99])
 def test_a_cut_off_checkpoint_is_named(script, share):
     train_until(script, 128)
@@ -100,7 +100,7 @@ def test_pickled_code_is_never_run(script):
     assert os.listdir() == ["trap.pt"]
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_newer_format_is_refused(script):
     train(script)
     Path("run/config.json").write_text(json.dumps(read("run/config.json") | {"format": 3}))

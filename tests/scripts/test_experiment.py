@@ -94,7 +94,7 @@ def test_a_run_that_goes_on_after_an_edit_is_not_averaged_with_its_seeds(script,
     assert len(list(Path("runs/3").glob("script-*.py"))) == 2
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_training_further_keeps_the_result_that_was_reached(script):
     first, longer = settings(script, "--resume", length=4), "--resume --total_time_steps 512"
     result, folder = script.train(first), script.run_folder(first)
@@ -113,7 +113,7 @@ def test_training_further_keeps_the_result_that_was_reached(script):
     assert (folder / "policies/step_256.pt").read_bytes() == finished
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_model_that_is_edited_during_a_run_changes_nothing(script, monkeypatch):
     def editing(*arguments, advance=script.Run.advance, **options):
         change("robot/motor.xml", 'gear="1"', 'gear="-9"')

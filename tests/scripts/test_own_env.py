@@ -214,7 +214,7 @@ def test_a_state_that_only_a_pickle_could_hold_is_named_and_the_env_trains(capsy
     assert "state_dict is not saved: it holds a set" in capsys.readouterr().out and weights("run")
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_log_info_goes_through_workers_and_a_resume_into_a_report(script):
     text = f"{QUIRKY} --log_info score is_near typo" + " --num_workers 2" * (script in WITH_WORKERS)
     train_until(script, 128, text)

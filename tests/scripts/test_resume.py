@@ -129,14 +129,14 @@ def test_the_replay_log_has_a_limit(script, capsys, monkeypatch):
     assert "resuming is not exact" in capsys.readouterr().out
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_resuming_a_finished_run_changes_nothing(script):
     result, before = train(script, "--resume"), contents("run")
     assert train(script, "--resume") == result
     assert contents("run") == before
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_only_a_longer_budget_may_change(script):
     train(script)
     for name, value in ("seed", 2), ("total_time_steps", 192), ("hidden_sizes", 9):
@@ -147,14 +147,14 @@ def test_only_a_longer_budget_may_change(script):
     assert curves("run")["charts/episodic_return"][: len(before)] == before
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_finished_run_is_not_passed_off_as_evaluated_anew(script):
     train(script)
     said = refusal(script, flags(script, "--run_dir run --resume --eval_episodes 100"))
     assert "rl-play --episodes" in said
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_resume_without_a_checkpoint_keeps_the_policies_and_names_overwrite(script):
     text = "--checkpoint_secs 0 --keep_policies --eval_every 64 --resume"
     train_until(script, 192, text)
@@ -197,7 +197,7 @@ def test_a_real_limit_on_files_is_named_as_the_cause():
     assert os.listdir() == []
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_run_without_a_checkpoint_is_not_restarted_to_go_further(script):
     train(script, "--checkpoint_secs 0")
     before = contents("run")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from helpers import (
+    FAMILIES,
     SCRIPTS,
     ars,
     contents,
@@ -64,7 +65,7 @@ def test_a_name_leaves_out_the_defaults_that_come_with_init_from(script):
 
 
 @pytest.mark.parametrize("name", ["../../up", 'a:b*c?"<>|\\', "é" * 400, "$(x) y."])
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_any_name_is_one_safe_folder(script, name):
     args = script.parse_args(["--exp_name", name, "--env_id", "toy_envs:toys/Counter-v0"])
     _, task, experiment, _ = script.run_folder(args).parts
@@ -72,7 +73,7 @@ def test_any_name_is_one_safe_folder(script, name):
     assert re.fullmatch(r"\w[\w-]*", experiment) and len(experiment.encode()) < 255
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_run_is_replaced_only_on_request(script):
     train(script, "--keep_policies")
     Path("run/notes.txt").write_text("mine")
@@ -88,14 +89,14 @@ def test_a_run_is_replaced_only_on_request(script):
 
 
 @pytest.mark.parametrize("name", ["config.json", "policy.pt", "events.out.tfevents.1"])
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_files_of_other_programs_are_never_replaced(script, name):
     Path(name).write_text('{"mine": 1}')
     assert name in refusal(script, flags(script, "--run_dir . --overwrite"))
     assert Path(name).read_text() == '{"mine": 1}'
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_a_held_folder_is_refused_until_it_is_free(script):
     with ExitStack() as holding:
         script.take_folder(Path("run"), holding)
@@ -103,7 +104,7 @@ def test_a_held_folder_is_refused_until_it_is_free(script):
     assert train(script)["eval_return"] == 15
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_best_policy_is_that_of_the_best_evaluation(script, monkeypatch):
     scores = iter([1.0, 5.0, 2.0, 3.0])
     monkeypatch.setattr(script, "evaluate", lambda *_: {"episodic_return": [next(scores)]})
@@ -112,7 +113,7 @@ def test_best_policy_is_that_of_the_best_evaluation(script, monkeypatch):
     assert result["eval_return"] == 3
 
 
-@over(SCRIPTS)
+@over(FAMILIES)
 def test_reward_stop_needs_two_in_a_row_and_takes_zero(script, monkeypatch):
     scores = iter([1.0, -1.0, 0.0, 0.0, 9.0])
     monkeypatch.setattr(script, "evaluate", lambda *_: {"episodic_return": [next(scores)]})
