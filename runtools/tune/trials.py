@@ -12,7 +12,8 @@ from runtools.cli import ToolError
 from runtools.folders import SEARCH_FILE, read_json
 
 FEWEST_PEERS = 4  # to call a run hopeless
-GRACE = 0.25  # the share of its budget that every run gets
+EARLIEST, LATEST = 0.25, 0.8  # the shares of its budget between which a run may be stopped
+MARGIN = 0.1  # of the span of all returns. Early on, runs differ by little more than noise
 
 
 @dataclass
@@ -47,15 +48,19 @@ class Trial:
 
 
 def is_hopeless(run: Run, others: list[Run], every: int, budget: int) -> bool:
-    """Its best evaluation is below what half of the others had reached by then."""
+    """Its best evaluation is well below what half of the others had reached by then."""
     step = run.evaluations[-1][0] if run.evaluations else 0
-    if not GRACE * budget <= step <= budget - every / 2:
+    if not EARLIEST * budget <= step <= LATEST * budget:
         return False
     begins = step // every * every  # batches of other sizes are evaluated at slightly other steps
     peers = [x for x in others if x.task == run.task and x.state != "failed" and x.evaluations]
     peers = [x for x in peers if x.state != "open" or x.evaluations[-1][0] >= begins]
-    theirs = [best for x in peers if (best := x.best_before(begins + every)) is not None]
-    return len(theirs) >= FEWEST_PEERS and max(x for _, x in run.evaluations) < median(theirs)
+    theirs = [value for x in peers if (value := x.best_before(begins + every)) is not None]
+    if len(theirs) < FEWEST_PEERS:
+        return False
+    seen = [value for peer in peers for _, value in peer.evaluations]
+    best = max(value for _, value in run.evaluations)
+    return best < median(theirs) - MARGIN * (max(seen) - min(seen))
 
 
 def rank(trials: list[Trial]) -> dict[str, float]:

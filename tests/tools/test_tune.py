@@ -21,6 +21,8 @@ from runtools.tune.space import suggest
 from runtools.tune.trials import Run, Trial
 
 AIM = "--env_id toy_envs:Aim-v0 --gpus 0"
+COUNTER = "--env_id toy_envs:Counter-v0 --gpus 0"
+KWARGS = "kwargs = copy.deepcopy(args.env_kwargs)"
 SHORT = "-- --total_time_steps 256 --num_directions 4 --top_directions 2 --eval_episodes 4"
 FEW = "--finalists 1 --confirm_seeds 2"
 LOOP = "            progress = run.steps / args.total_time_steps\n"
@@ -67,10 +69,9 @@ def trial(name, *scores, state="finished"):
 
 def test_it_finds_the_known_best_and_reports_only_fresh_seeds(forked_runs):
     """The copy has a flag of its own, and its env pays most where that is 0.03, and by luck."""
-    kwargs = "kwargs = copy.deepcopy(args.env_kwargs)"
     pay = 'kwargs = {"reward": 0.1 * math.sin(args.seed) - abs(math.log10(args.knob / 0.03))}'
-    script = edited(ars, {"class Args:\n": "class Args:\n    knob: float = 0.5\n", kwargs: pay})
-    text = f"{script.__file__} --env_id toy_envs:Counter-v0 --gpus 0 --search Knob=1e-4..10"
+    script = edited(ars, {"class Args:\n": "class Args:\n    knob: float = 0.5\n", KWARGS: pay})
+    text = f"{script.__file__} {COUNTER} --search Knob=1e-4..10"
     tune.tune(f"{text} --trials 16 --finalists 1 --out runs/tuning {SHORT} --knob 5".split())
     best, rows = read("runs/tuning/best.json"), trial_rows("runs/tuning")
     assert 0.01 < best["settings"]["knob"] < 0.09 and best["clearly_better"]
@@ -93,16 +94,16 @@ def test_a_hopeless_trial_is_stopped_a_failed_one_is_bad_and_an_edit_is_refused(
     edit = """
             if args.seed == 10_101:
                 raise RunError("it diverged")
-            if args.seed == 10_107:
-                agent.load_state_dict({k: x * (x > 99) for k, x in agent.state_dict().items()})
-                time.sleep(60 * (run.steps > 180))
+            if args.seed == 10_107 and run.steps > 150:
+                time.sleep(60)
 """
-    script = edited(ars, {LOOP: LOOP + edit}).__file__
-    words = f"{script} {AIM} --search step_size=0.05..0.2 --trials 8 {FEW} {SHORT}".split()
+    pay = 'kwargs = {"reward": -100 if args.seed == 10_107 else args.step_size[0]}'
+    script = edited(ars, {LOOP: LOOP + edit, KWARGS: pay}).__file__
+    words = f"{script} {COUNTER} --search step_size=0.05..0.2 --trials 8 {FEW} {SHORT}".split()
     tune.tune(words)
     rows = trial_rows()
     assert [rows[1][x] for x in ("state", "error")] == ["failed", "error: it diverged"]
-    assert rows[7]["state"] == "stopped" and 64 <= int(rows[7]["toy_envs:Aim-v0 steps"]) < 200
+    assert rows[7]["state"] == "stopped" and 64 <= int(rows[7]["toy_envs:Counter-v0 steps"]) < 200
     assert float(rows[1]["share of trials beaten"]) == 0
     before = contents("tuning")
     Path(script).write_text(Path(script).read_text().replace("10_101", "10_102"))
@@ -208,3 +209,14 @@ def test_the_interval_is_students_and_luck_is_seldom_called_a_gain():
     assert claims <= 0.04 * 300
     failing = trial("a", 9, 9, state="failed")
     assert verdict.judge([alike[0], failing], tasks=1).winner is alike[0]
+
+
+@pytest.mark.parametrize(
+    ("step", "value", "expected"),
+    [(30, 100, True), (30, 195, False), (20, 0, False), (90, 0, False)],
+)
+def test_only_a_run_that_is_well_behind_in_mid_course_is_hopeless(step, value, expected):
+    others = [Run("task", 1, "finished", [[10, 200], [32, 200 + i], [100, 700]]) for i in range(4)]
+    run = Run("task", 1, evaluations=[[step, value]])
+    assert trials.is_hopeless(run, others, every=10, budget=100) == expected
+    assert not trials.is_hopeless(run, others[:3], every=10, budget=100)
