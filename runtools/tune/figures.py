@@ -43,7 +43,9 @@ def add_legend(figure: Any) -> None:
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=3, frameon=False)
+    columns = int(figure.get_figwidth() / 1.6)
+    place = "outside lower center"
+    figure.legend(entries.values(), entries, loc=place, ncols=columns, frameon=False)
 
 
 def draw_progress(trials: list[Trial], winner: Trial, stem: Path) -> None:
@@ -60,7 +62,12 @@ def draw_progress(trials: list[Trial], winner: Trial, stem: Path) -> None:
 
 
 def draw_axis(panel: Any, axis: Axis, start: Any) -> None:
-    panel.set(xlabel=axis.name, xscale="log" if axis.is_log else "linear")
+    panel.set_xlabel(axis.name)
+    if axis.is_log:  # whose usual labels are maths, which the style leaves as text
+        panel.set_xscale("log")
+        places = [float(f"{x:.2g}") for x in np.geomspace(*axis.values, 3)]
+        panel.set_xticks(places, [f"{place:g}" for place in places])
+        panel.tick_params("x", which="minor", labelbottom=False)
     if axis.is_range:
         is_shown = isinstance(start, int | float) and (start > 0 or not axis.is_log)
     else:
