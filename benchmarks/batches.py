@@ -35,7 +35,7 @@ class Toy(VectorEnv):
         return self.obs, -final[:, 0].abs(), ended & False, ended, {"final_obs": final}
 
 
-gym.register("Toy-v0", vector_entry_point=Toy)
+gym.register("Toy-v0", vector_entry_point="batches:Toy")
 
 
 def make_pool(job: dict[str, Any]) -> Any:
