@@ -63,7 +63,7 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
         }
     if method == "toy":
         batch = {"library": "ours", "method": "ppo"}
-        return {f"PPO, {x:,} envs": [batch | {"envs": x}] for x in (1024, 4096, 16384)}
+        return {f"PPO, {x:,} envs": [batch | {"envs": x}] for x in (1024, 4096, 8192)}
     rows: dict[str, list[Job]] = {}
     if method == "tuned":  # on one core, with the defaults in the place of a peer
         for script in "sac", "td3":
