@@ -65,7 +65,7 @@ def draw_axis(panel: Any, axis: Axis, start: Any) -> None:
     panel.set_xlabel(axis.name)
     if axis.is_log:  # whose usual labels are maths, which the style leaves as text
         panel.set_xscale("log")
-        places = [float(f"{x:.2g}") for x in np.geomspace(*axis.values, 3)]
+        places = [float(f"{x:.2g}") for x in np.geomspace(axis.values[0], axis.values[1], 3)]
         panel.set_xticks(places, [f"{place:g}" for place in places])
         panel.tick_params("x", which="minor", labelbottom=False)
     if axis.is_range:
