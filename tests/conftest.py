@@ -1,4 +1,8 @@
+import ast
+import gc
+import os
 import sys
+from functools import cache
 
 import gymnasium as gym
 import pytest
@@ -11,12 +15,19 @@ import toy_envs
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+PARSE_ONCE = cache(ast.parse)  # or every run parses the toy envs again
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of torch
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(ast, "parse", PARSE_ONCE)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # no test cuts the power
     torch.manual_seed(0)
     toy_envs.EVENTS.clear()
 
