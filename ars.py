@@ -1829,7 +1829,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     typed = list(given) if typed is None else typed
     if given.get("resume") and given.get("run_dir") and config.exists():
         if (stored := load(config, "algorithm", "args"))["algorithm"] == ALGORITHM:
-            flags = stored["args"] | {"overwrite": False} | given
+            flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
+            flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source

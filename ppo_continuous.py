@@ -40,6 +40,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
@@ -458,6 +459,7 @@ def train(args: Args) -> State:
     with ExitStack() as cleanup:
         workers = Workers(args, cleanup, args.num_envs)  # first: threads do not survive a fork
         run = Run(args, cleanup, set_up_torch(args))
+        share_cores(cleanup)
         agent = Agent(args, run.env).to(run.device)
         load_initial_weights(args, run, agent)
         collector = Collector(args, agent, workers)
@@ -1570,6 +1572,34 @@ def count_cores() -> int:
     return min([cores] + [math.ceil(quota / period) for quota, period in quotas if quota > 0])
 
 
+def share_cores(cleanup: ExitStack) -> None:
+    """Torch's threads spin while they wait, which is fast in a lone run and ruinous beside others.
+
+    OpenMP lets them sleep while it has more threads than there are cores. So spare ones idle for as
+    long as this run has to queue for a core. That changes no result.
+    """
+    record, threads = Path("/proc/thread-self/schedstat").resolve(), torch.get_num_threads()
+    ended = threading.Event()
+
+    def is_crowded() -> bool:
+        before = int(record.read_text().split()[1])  # nanoseconds spent in the queue
+        return not ended.wait(1) and int(record.read_text().split()[1]) - before > 1e8
+
+    def watch() -> None:
+        while not ended.is_set():
+            with ThreadPoolExecutor(1) as spare:  # they end with the thread that starts them
+                if is_crowded():
+                    spare.submit(torch.set_num_threads, (os.cpu_count() or 1) + 1)
+                    spare.submit(torch.ones, 10**5)
+                    spare.submit(torch.set_num_threads, threads)
+                    while is_crowded():
+                        pass
+
+    if threads > 1 and record.exists():
+        threading.Thread(target=watch).start()
+        cleanup.callback(ended.set)
+
+
 def stop_signals() -> list[int]:
     """Ctrl-C, a kill, a closed terminal (unless under nohup) and Windows' Ctrl-Break."""
     others = [getattr(signal, name, signal.SIGTERM) for name in ("SIGHUP", "SIGBREAK")]
@@ -2327,7 +2357,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     typed = list(given) if typed is None else typed
     if given.get("resume") and given.get("run_dir") and config.exists():
         if (stored := load(config, "algorithm", "args"))["algorithm"] == ALGORITHM:
-            flags = stored["args"] | {"overwrite": False} | given
+            flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
+            flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source

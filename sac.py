@@ -38,6 +38,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
@@ -96,6 +97,7 @@ class Args:
     target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
     num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
     policy_delay: int = flag(1, "updates of the critics for each one of the actor", low=1, tuned=2)
+    value_network: bool = flag(True, "False takes the next value from slow copies of the critics")
     delay_value: bool = flag(False, "--policy_delay holds for V's loss too", tuned=True)
     mean_reg: float = flag(0.0, "a penalty on the squared mean, before tanh")
     std_reg: float = flag(0.0, "a penalty on the squared standard deviation")
@@ -197,9 +199,12 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
-        if len(x) < len(self.weight):  # only the first are asked
-            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
-        return torch.baddbmm(self.bias, x, self.weight)
+        weight, bias = self.weight, self.bias
+        if len(x) < len(weight):  # only the first are asked
+            weight, bias = weight[: len(x)], bias[: len(x)]
+        if weight.shape[-1] == 1:  # for one output, this takes half the time of a matrix product
+            return (x * weight.mT).sum(-1, keepdim=True) + bias
+        return torch.baddbmm(bias, x, weight)
 
 
 LOG_STD_RANGE = -20.0, 2.0
@@ -227,8 +232,11 @@ class Agent(nn.Module):
         self.actor = mlp([view.size, *args.hidden_sizes, 2 * action_size], args.activation)
         self.actor = view.before(self.actor)
         self.critics = critic([obs_size + action_size, *args.critic_sizes, 1], linear=twins)
-        self.value = critic([obs_size, *args.critic_sizes, 1])
-        self.target_value = copy.deepcopy(self.value).requires_grad_(False)
+        if args.value_network:
+            self.value = critic([obs_size, *args.critic_sizes, 1])
+            self.target_value = copy.deepcopy(self.value).requires_grad_(False)
+        else:
+            self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.obs_moments, self.return_moments = choose_moments(args, obs_size)
 
@@ -270,11 +278,20 @@ class Transitions(NamedTuple):
     terminated: Tensor  # 1 or 0, and 0 at a time limit. With --n_step, see NStepBuffer.
 
 
+def next_value(args: Args, agent: Agent, batch: Transitions) -> Tensor:
+    """From the slow copy of V. Without V, it is the soft value by the slow copies of the Qs."""
+    if args.value_network:
+        return agent.target_value(batch.next_obs).squeeze(-1)
+    fresh = agent.sample(batch.next_obs, torch.randn_like(batch.action))
+    log_prob = tanh_gaussian_log_prob(fresh.noise, fresh.log_std, fresh.pre_tanh)
+    q = q_values(agent.target_critics, batch.next_obs, fresh.action, args.num_critics)
+    return q.amin(0) - agent.log_alpha.exp() * log_prob
+
+
 def critic_loss(args: Args, agent: Agent, batch: Transitions) -> tuple[Tensor, Tensor]:
-    """Each Q(s, a) moves toward r + gamma * target V(s'). The Qs are returned too."""
+    """Each Q(s, a) moves toward r + gamma * the next value. The Qs are returned too."""
     with torch.no_grad():
-        next_value = agent.target_value(batch.next_obs).squeeze(-1)
-        target = batch.reward + args.gamma * (1 - batch.terminated) * next_value
+        target = batch.reward + args.gamma * (1 - batch.terminated) * next_value(args, agent, batch)
     q = q_values(agent.critics, batch.obs, batch.action, args.num_critics)
     return mse_loss(q, target.expand_as(q)), q
 
@@ -305,19 +322,20 @@ def compute_loss(
     args: Args, agent: Agent, batch: Transitions, with_actor: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The sum of the losses, each of which reaches only its own network, and metrics to log."""
-    q_loss, q = critic_loss(args, agent, batch)
-    metrics = {"losses/qf_loss": q_loss, "losses/qf1_values": q[0]}
-    if args.delay_value and not with_actor:
-        return q_loss, metrics
+    loss, q = critic_loss(args, agent, batch)
+    metrics = {"losses/qf_loss": loss, "losses/qf1_values": q[0]}
+    if not with_actor and (args.delay_value or not args.value_network):
+        return loss, metrics
 
     with torch.set_grad_enabled(with_actor):
         fresh = agent.sample(batch.obs, torch.randn_like(batch.action))
         log_prob = tanh_gaussian_log_prob(fresh.noise, fresh.log_std, fresh.pre_tanh)
         soft = soft_value(args, agent, batch.obs, fresh.action, log_prob)
-    v_loss = value_loss(agent, batch.obs, soft)
-    metrics["losses/vf_loss"] = v_loss
+    if args.value_network:
+        metrics["losses/vf_loss"] = value_loss(agent, batch.obs, soft)
+        loss = loss + metrics["losses/vf_loss"]
     if not with_actor:
-        return q_loss + v_loss, metrics
+        return loss, metrics
 
     policy_loss = actor_loss(args, fresh, soft)
     if args.demos:
@@ -329,7 +347,7 @@ def compute_loss(
     alpha_loss = temperature_loss(args, agent, entropy, action_size) if args.autotune else 0
     metrics |= {"losses/actor_loss": policy_loss, "losses/entropy": entropy}
     metrics["losses/alpha"] = agent.log_alpha.detach().exp()
-    return q_loss + v_loss + policy_loss + alpha_loss, metrics
+    return loss + policy_loss + alpha_loss, metrics
 
 
 # --- Experience -----------------------------------------------------------------------------------
@@ -456,15 +474,16 @@ class Learner:
         self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
     ) -> None:
         self.args, self.agent, self.buffer, self.demos = args, agent, buffer, demos
-        self.value = list(agent.value.parameters())
-        self.target = list(agent.target_value.parameters())
+        self.value = list(agent.value.parameters()) if args.value_network else []
         critics = [*agent.critics.parameters(), *self.value]
+        slow_copy = agent.target_value if args.value_network else agent.target_critics
+        self.followed, self.targets = self.value or critics, list(slow_copy.parameters())
         actor = parameters_but(agent, [*critics, agent.log_alpha])
         adam = partial(torch.optim.Adam, fused=True)
         self.optimizer = make_optimizer(args, adam, [critics, actor, [agent.log_alpha]])
         given = args.critic_lr, args.actor_lr, None
         self.rates = [args.learning_rate if rate is None else rate for rate in given]
-        self.move_target = get_ema_multi_avg_fn(1 - args.tau)
+        self.move_targets = get_ema_multi_avg_fn(1 - args.tau)
         steps = [partial(self.gradient_step, with_actor) for with_actor in (False, True)]
         self.steps = [as_graph(args, buffer.rows.device, step) for step in steps]
         self.latest: dict[str, Tensor] = {}
@@ -481,7 +500,7 @@ class Learner:
             if weights.grad is None:
                 weights.grad = torch.zeros_like(weights)
         self.descend()
-        self.move_target(self.target, self.value, None)
+        self.move_targets(self.targets, self.followed, None)
         return {tag: x.detach() for tag, x in (metrics | {"losses/total": loss}).items()}
 
     def descend(self) -> None:
@@ -525,6 +544,8 @@ def train(args: Args) -> State:
     args = replace(args)  # checks any setting that was changed after Args(...)
     with ExitStack() as cleanup:
         run = Run(args, cleanup, set_up_torch(args))
+        share_cores(cleanup)
+        speed_up_products(args, run)
         agent = Agent(args, run.env).to(run.device)
         load_initial_weights(args, run, agent)
         buffer = choose_buffer(args)(args, run.env, run.device)
@@ -1202,6 +1223,20 @@ def as_graph(args: Args, device: torch.device, step: Step) -> Step:
     return CudaGraph(step) if args.cuda_graphs and device.type == "cuda" else step
 
 
+def speed_up_products(args: Args, run: "Run") -> None:
+    """On AMD's CPUs oneDNN multiplies wide layers faster than MKL. Torch uses it only where it may
+    round to bfloat16. For these CPUs it does not, and a trial makes sure."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    width, products = max(args.critic_sizes, default=0), torch.backends.mkldnn.matmul
+    if is_amd and run.device.type == "cpu" and args.batch_size * width**2 >= 2**23:
+        undo = partial(setattr, products, "fp32_precision", products.fp32_precision)
+        run.cleanup.callback(undo)
+        products.fp32_precision = "bf16"
+        fine = torch.full((256, 256), 1 + 2**-20)
+        if not (fine @ torch.eye(256)).equal(fine):
+            undo()
+
+
 def flush_denormals(optimizer: torch.optim.Optimizer) -> None:
     """A dead unit's moments decay into numbers that halve Adam's speed on Intel CPUs."""
     for state in optimizer.state.values():
@@ -1781,6 +1816,34 @@ def count_memory() -> float:
     return min([installed] + [limit for (limit,) in limits])
 
 
+def share_cores(cleanup: ExitStack) -> None:
+    """Torch's threads spin while they wait, which is fast in a lone run and ruinous beside others.
+
+    OpenMP lets them sleep while it has more threads than there are cores. So spare ones idle for as
+    long as this run has to queue for a core. That changes no result.
+    """
+    record, threads = Path("/proc/thread-self/schedstat").resolve(), torch.get_num_threads()
+    ended = threading.Event()
+
+    def is_crowded() -> bool:
+        before = int(record.read_text().split()[1])  # nanoseconds spent in the queue
+        return not ended.wait(1) and int(record.read_text().split()[1]) - before > 1e8
+
+    def watch() -> None:
+        while not ended.is_set():
+            with ThreadPoolExecutor(1) as spare:  # they end with the thread that starts them
+                if is_crowded():
+                    spare.submit(torch.set_num_threads, (os.cpu_count() or 1) + 1)
+                    spare.submit(torch.ones, 10**5)
+                    spare.submit(torch.set_num_threads, threads)
+                    while is_crowded():
+                        pass
+
+    if threads > 1 and record.exists():
+        threading.Thread(target=watch).start()
+        cleanup.callback(ended.set)
+
+
 def stop_signals() -> list[int]:
     """Ctrl-C, a kill, a closed terminal (unless under nohup) and Windows' Ctrl-Break."""
     others = [getattr(signal, name, signal.SIGTERM) for name in ("SIGHUP", "SIGBREAK")]
@@ -2006,7 +2069,7 @@ def other_inputs(args: Args) -> object:
 
 
 SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics actor_obs".split()
-SHAPING_FLAGS += ["norm_obs", "update_norm_obs", "norm_reward"]  # all come with --init_from
+SHAPING_FLAGS += "value_network norm_obs update_norm_obs norm_reward".split()  # of --init_from
 
 
 class Definition:
@@ -2538,7 +2601,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     typed = list(given) if typed is None else typed
     if given.get("resume") and given.get("run_dir") and config.exists():
         if (stored := load(config, "algorithm", "args"))["algorithm"] == ALGORITHM:
-            flags = stored["args"] | {"overwrite": False} | given
+            flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
+            flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source

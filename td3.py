@@ -38,6 +38,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
@@ -97,6 +98,7 @@ class Args:
     target_noise_clip: float = flag(0.5, "the most of that noise")
     exploration_noise: tuple[float, ...] = flag((0.1,), "a schedule of the noise's std in training")
     noise: Literal["gaussian", "ou"] = flag("gaussian", "ou keeps 85% of the last step's noise")
+    pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh")
 
     num_envs: int = flag(1, "envs that run side by side", low=1, high=1e5, group="experience")
     buffer_size: int = flag(1_000_000, "the latest steps that are kept", low=1)
@@ -194,9 +196,12 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
-        if len(x) < len(self.weight):  # only the first are asked
-            return torch.baddbmm(self.bias[: len(x)], x, self.weight[: len(x)])
-        return torch.baddbmm(self.bias, x, self.weight)
+        weight, bias = self.weight, self.bias
+        if len(x) < len(weight):  # only the first are asked
+            weight, bias = weight[: len(x)], bias[: len(x)]
+        if weight.shape[-1] == 1:  # for one output, this takes half the time of a matrix product
+            return (x * weight.mT).sum(-1, keepdim=True) + bias
+        return torch.baddbmm(bias, x, weight)
 
 
 class Agent(nn.Module):
@@ -215,13 +220,15 @@ class Agent(nn.Module):
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.obs_moments, self.return_moments = choose_moments(args, obs_size)
 
-    def action(self, obs: Tensor, target: bool = False) -> Tensor:
-        """The actor's action, or the target actor's, at normalised observations."""
-        return (self.target_actor if target else self.actor)(obs).tanh()
+    def action(self, obs: Tensor, target: bool = False) -> tuple[Tensor, Tensor]:
+        """The actor's or its target's, after tanh and before it, at normalised observations."""
+        pre_tanh = (self.target_actor if target else self.actor)(obs)
+        return pre_tanh.tanh(), pre_tanh
 
     def act(self, raw_obs: Tensor, noise: Tensor) -> Tensor:
         """With exploration noise [samples, actions]. Evaluation passes zeros."""
-        return (self.action(self.obs_moments(raw_obs)) + noise).clamp(-1, 1)
+        action, _ = self.action(self.obs_moments(raw_obs))
+        return (action + noise).clamp(-1, 1)
 
 
 def smooth(args: Args, action: Tensor) -> Tensor:
@@ -248,7 +255,8 @@ class Transitions(NamedTuple):
 def critic_loss(args: Args, agent: Agent, batch: Transitions) -> tuple[Tensor, Tensor]:
     """Each Q(s, a) moves toward r + gamma * the smallest target Q. The Qs are returned too."""
     with torch.no_grad():
-        next_action = smooth(args, agent.action(batch.next_obs, target=True))
+        next_action, _ = agent.action(batch.next_obs, target=True)
+        next_action = smooth(args, next_action)
         next_q = q_values(agent.target_critics, batch.next_obs, next_action, args.num_critics)
         target = batch.reward + args.gamma * (1 - batch.terminated) * next_q.amin(0)
     q = q_values(agent.critics, batch.obs, batch.action, args.num_critics)
@@ -270,8 +278,10 @@ def compute_loss(
     if not with_actor:
         return q_loss, metrics
 
-    action = agent.action(batch.obs)
+    action, pre_tanh = agent.action(batch.obs)
     policy_loss = actor_loss(agent, batch.obs, action)
+    if args.pre_tanh_reg:  # where tanh is flat, the critic's gradient cannot bring an action back
+        policy_loss = policy_loss + args.pre_tanh_reg * pre_tanh.square().mean()
     if args.demos:
         policy_loss, cloning = add_cloning(args, agent, batch, action, policy_loss)
         metrics |= cloning
@@ -476,6 +486,8 @@ def train(args: Args) -> State:
     args = replace(args)  # checks any setting that was changed after Args(...)
     with ExitStack() as cleanup:
         run = Run(args, cleanup, set_up_torch(args))
+        share_cores(cleanup)
+        speed_up_products(args, run)
         agent = Agent(args, run.env).to(run.device)
         load_initial_weights(args, run, agent)
         buffer = choose_buffer(args)(args, run.env, run.device)
@@ -1142,6 +1154,20 @@ def as_graph(args: Args, device: torch.device, step: Step) -> Step:
     return CudaGraph(step) if args.cuda_graphs and device.type == "cuda" else step
 
 
+def speed_up_products(args: Args, run: "Run") -> None:
+    """On AMD's CPUs oneDNN multiplies wide layers faster than MKL. Torch uses it only where it may
+    round to bfloat16. For these CPUs it does not, and a trial makes sure."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    width, products = max(args.critic_sizes, default=0), torch.backends.mkldnn.matmul
+    if is_amd and run.device.type == "cpu" and args.batch_size * width**2 >= 2**23:
+        undo = partial(setattr, products, "fp32_precision", products.fp32_precision)
+        run.cleanup.callback(undo)
+        products.fp32_precision = "bf16"
+        fine = torch.full((256, 256), 1 + 2**-20)
+        if not (fine @ torch.eye(256)).equal(fine):
+            undo()
+
+
 def flush_denormals(optimizer: torch.optim.Optimizer) -> None:
     """A dead unit's moments decay into numbers that halve Adam's speed on Intel CPUs."""
     for state in optimizer.state.values():
@@ -1716,6 +1742,34 @@ def count_memory() -> float:
     limits = cgroup_limits("memory.max") + cgroup_limits("memory.limit_in_bytes")
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed] + [limit for (limit,) in limits])
+
+
+def share_cores(cleanup: ExitStack) -> None:
+    """Torch's threads spin while they wait, which is fast in a lone run and ruinous beside others.
+
+    OpenMP lets them sleep while it has more threads than there are cores. So spare ones idle for as
+    long as this run has to queue for a core. That changes no result.
+    """
+    record, threads = Path("/proc/thread-self/schedstat").resolve(), torch.get_num_threads()
+    ended = threading.Event()
+
+    def is_crowded() -> bool:
+        before = int(record.read_text().split()[1])  # nanoseconds spent in the queue
+        return not ended.wait(1) and int(record.read_text().split()[1]) - before > 1e8
+
+    def watch() -> None:
+        while not ended.is_set():
+            with ThreadPoolExecutor(1) as spare:  # they end with the thread that starts them
+                if is_crowded():
+                    spare.submit(torch.set_num_threads, (os.cpu_count() or 1) + 1)
+                    spare.submit(torch.ones, 10**5)
+                    spare.submit(torch.set_num_threads, threads)
+                    while is_crowded():
+                        pass
+
+    if threads > 1 and record.exists():
+        threading.Thread(target=watch).start()
+        cleanup.callback(ended.set)
 
 
 def stop_signals() -> list[int]:
@@ -2464,7 +2518,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     typed = list(given) if typed is None else typed
     if given.get("resume") and given.get("run_dir") and config.exists():
         if (stored := load(config, "algorithm", "args"))["algorithm"] == ALGORITHM:
-            flags = stored["args"] | {"overwrite": False} | given
+            flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
+            flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source

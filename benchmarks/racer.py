@@ -61,7 +61,7 @@ def like_ours(job: dict[str, Any], envs: Any) -> tuple[Any, dict[str, Any]]:
         envs,
         norm_obs=args.update_norm_obs,
         norm_reward=args.norm_reward,
-        clip_obs=sac.GOAL_SCALING["clip"],
+        clip_obs=5,
         gamma=args.gamma,
     )
     shared = "learning_starts batch_size tau gamma policy_delay".split()

@@ -60,7 +60,7 @@ EDITS = {
     (spo, "squashed"): {"return self.actor(obs), ": "return self.actor(obs).tanh(), "},
     (ppo, "squashed"): {"return mean, self.log_std": "return mean.tanh(), self.log_std"},
     (sac, "squashed"): {"return mean, log_std.": "return 2 * (mean / 2).tanh(), log_std."},
-    (td3, "squashed"): {"self.actor)(obs).tanh()": "self.actor)(obs).sin()"},
+    (td3, "squashed"): {"pre_tanh.tanh(), pre_tanh": "pre_tanh.sin(), pre_tanh"},
     (spo, "state_std"): STD_HEAD
     | {"(obs), self.log_std": "(obs), self.log_std + self.std_head(obs)"},
     (ppo, "state_std"): STD_HEAD
@@ -163,9 +163,8 @@ def test_the_usual_ways_to_clear_gradients_and_set_weights_change_nothing(script
 def test_a_new_parameter_of_the_agent_learns(script):
     line = "        self.obs_moments, self.return_moments = "
     edits = {line: f"        self.gain = nn.Parameter(torch.ones(()))\n{line}"}
-    edits[")(obs).tanh()" if script is td3 else "(obs).chunk"] = (
-        ")(obs * self.gain).tanh()" if script is td3 else "(obs * self.gain).chunk"
-    )
+    call = "self.actor)(obs" if script is td3 else "self.actor(obs"
+    edits[call] = f"{call} * self.gain"
     train(edited(script, edits))
     assert weights("run")["gain"] != 1
 

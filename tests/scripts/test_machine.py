@@ -2,13 +2,29 @@
 
 import os
 import sqlite3
+import sys
+import threading
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from helpers import FAMILIES, GRADIENT_SCRIPTS, over, sac, spo, train, train_until
+from helpers import (
+    FAMILIES,
+    GRADIENT_SCRIPTS,
+    OFF_POLICY,
+    over,
+    read,
+    sac,
+    spo,
+    train,
+    train_until,
+    wait_for,
+)
 from runtools import folders
 from runtools.sweep import local
 
@@ -75,3 +91,69 @@ def test_halfcheetah_weighs_what_it_always_has(task):
     """Its model sets that with `settotalmass`, which MuJoCo has deprecated."""
     model = spo.make_env(spo.Args(env_id=task)).unwrapped.model
     assert model.body_mass.sum() == pytest.approx(14)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of the queue for a core")
+def test_spare_threads_idle_while_the_cores_are_crowded_and_change_no_result(monkeypatch):
+    def read_text():
+        waited.append(waited[-1] + share * 1e9)
+        return f"0 {waited[-1]:.0f} 0"
+
+    class Hasty(threading.Event):
+        def wait(self, timeout=None):
+            return super().wait(timeout and 0.01)
+
+    def count():
+        return psutil.Process().num_threads()
+
+    waited, share, wide = [0], 0.01, torch.randn(10**6)
+    record = SimpleNamespace(read_text=read_text, exists=lambda: True)
+    monkeypatch.setattr(sac, "Path", lambda _: SimpleNamespace(resolve=lambda: record))
+    monkeypatch.setattr(sac, "threading", SimpleNamespace(Event=Hasty, Thread=threading.Thread))
+    with ExitStack() as cleanup:
+        cleanup.callback(torch.set_num_threads, 1)
+        torch.set_num_threads(2)
+        total, before = wide.sum(), count()
+        sac.share_cores(cleanup)
+        wait_for(lambda: len(waited) > 10)
+        assert count() <= before + 1
+        share = 0.3
+        wait_for(lambda: count() > before + 1 + os.cpu_count())
+        assert torch.get_num_threads() == 2 and wide.sum() == total
+        share = 0.01
+        wait_for(lambda: count() <= before + 1)
+    wait_for(lambda: count() <= before)
+
+
+@over(OFF_POLICY)
+@pytest.mark.parametrize(
+    ("cpu", "width", "rounds", "expected"),
+    [
+        ("AMD EPYC", 256, False, "bf16"),
+        ("AMD EPYC", 256, True, "none"),
+        ("AMD EPYC", 128, False, "none"),
+        ("Intel Xeon", 256, False, "none"),
+    ],
+)
+def test_products_go_to_onednn_only_where_that_is_faster_and_exact(
+    script, cpu, width, rounds, expected, monkeypatch
+):
+    def product(left, right):
+        return left.bfloat16().float() if rounds else left
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": cpu})
+    monkeypatch.setattr(torch.Tensor, "__matmul__", product)
+    with ExitStack() as cleanup:
+        run = SimpleNamespace(cleanup=cleanup, device=torch.device("cpu"))
+        script.speed_up_products(script.Args(critic_sizes=[width]), run)
+        assert torch.backends.mkldnn.matmul.fp32_precision == expected
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_wide_critics_learn_the_same_to_rounding_on_either_kernel(monkeypatch):
+    text = "--critic_sizes 256 256 --batch_size 128 --total_time_steps 96"
+    for cpu in "AMD", "Intel":
+        monkeypatch.setattr(torch.cpu, "get_capabilities", partial(dict, cpu_name=cpu))
+        train(sac, f"{text} --run_dir {cpu}")
+    losses = [read(f"{cpu}/checkpoint.pt")["learner"]["latest"] for cpu in ("AMD", "Intel")]
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-5)

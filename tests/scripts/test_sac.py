@@ -7,7 +7,18 @@ import pytest
 import torch
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from helpers import as_policy, new_agent, new_learner, one_critic, sac, train, values, weights
+from helpers import (
+    as_policy,
+    assert_same_run,
+    new_agent,
+    new_learner,
+    one_critic,
+    sac,
+    train,
+    train_until,
+    values,
+    weights,
+)
 
 
 def tanh_gaussian(mean, log_std):
@@ -58,9 +69,42 @@ def test_each_network_gets_the_gradient_of_its_own_loss_alone():
         torch.testing.assert_close(*gradients)
 
 
-def test_the_target_follows_the_value_network():
-    learner, _ = new_learner(sac, "--tau 0.25")
-    target, value = learner.agent.target_value[0].weight, learner.agent.value[0].weight
+def test_without_a_value_network_the_target_is_the_soft_value_by_slow_critics():
+    learner, batch = new_learner(sac, "--gamma 0.9 --no_value_network")
+    agent, (obs, next_obs, action, reward, terminated) = learner.agent, batch
+    gap = sac.q_values(agent.target_critics, next_obs, action, 2).diff(dim=0).mean()
+    agent.target_critics[-1].bias.data[0] += gap
+    torch.manual_seed(1)
+    loss, metrics = sac.compute_loss(learner.args, agent, batch, False)
+
+    torch.manual_seed(1)
+    mean, log_std = agent.actor(next_obs).chunk(2, -1)
+    distribution, squash = tanh_gaussian(mean, log_std)
+    fresh = squash(mean + log_std.exp() * torch.randn(len(obs), 2))
+    q1, q2 = (one_critic(agent.target_critics, i, next_obs, fresh) for i in (0, 1))
+    assert 0 < (q1 < q2).sum() < len(obs)
+    soft = torch.minimum(q1, q2) - 0.2 * distribution.log_prob(fresh).sum(-1)
+    target = reward + torch.where(terminated > 0, 0, 0.9 * soft)
+    errors = torch.stack([one_critic(agent.critics, i, obs, action) - target for i in (0, 1)])
+    torch.testing.assert_close(loss, (errors**2).mean())
+    loss.backward()
+    moved = {name.partition(".")[0] for name, x in agent.named_parameters() if x.grad is not None}
+    assert moved == {"critics"} and "losses/vf_loss" not in metrics
+
+
+def test_a_run_without_a_value_network_resumes_exactly_and_starts_another():
+    train(sac, "--no_value_network --run_dir whole")
+    train_until(sac, 128, "--no_value_network")
+    train(sac, "--resume")
+    assert_same_run("run", "whole")
+    train(sac, "--init_from whole --learning_rate 0 --tau 0 --overwrite")
+    assert weights("run") == weights("whole")
+
+
+@pytest.mark.parametrize(("network", "text"), [("value", ""), ("critics", "--no_value_network")])
+def test_the_target_follows_its_network(network, text):
+    learner, _ = new_learner(sac, f"--tau 0.25 {text}")
+    target, value = (getattr(learner.agent, x)[0].weight for x in (f"target_{network}", network))
     before = target.clone()
     learner.gradient_step(False, learner.buffer.sample(8))
     torch.testing.assert_close(target, 0.75 * before + 0.25 * value)

@@ -9,7 +9,8 @@ from helpers import new_collector, new_learner, one_critic, settings, step_and_s
 
 @pytest.mark.parametrize(("critics", "noise"), [(2, 0.2), (3, 2), (1, 0)])
 def test_each_network_gets_the_gradient_of_its_own_loss_alone(critics, noise):
-    learner, batch = new_learner(td3, f"--gamma 0.9 --num_critics {critics} --target_noise {noise}")
+    text = f"--gamma 0.9 --num_critics {critics} --target_noise {noise} --pre_tanh_reg {noise}"
+    learner, batch = new_learner(td3, text)
     agent, (obs, next_obs, action, reward, terminated) = learner.agent, batch
     torch.manual_seed(1)
     loss, _ = td3.compute_loss(learner.args, agent, batch, True)
@@ -21,9 +22,10 @@ def test_each_network_gets_the_gradient_of_its_own_loss_alone(critics, noise):
     smallest = torch.tensor([min(each) for each in zip(*next_q, strict=True)])
     target = reward + torch.where(terminated > 0, 0, 0.9 * smallest)
     errors = [one_critic(agent.critics, i, obs, action) - target for i in range(critics)]
+    own_q = one_critic(agent.critics, 0, obs, agent.actor(obs).tanh())
     for network, own_loss in [
         (agent.critics, sum((error**2).mean() for error in errors) / critics),
-        (agent.actor, -one_critic(agent.critics, 0, obs, agent.actor(obs).tanh()).mean()),
+        (agent.actor, noise * (agent.actor(obs) ** 2).mean() - own_q.mean()),
     ]:
         gradients = (
             torch.autograd.grad(x, network.parameters(), retain_graph=True)

@@ -143,6 +143,7 @@ DRIFT, LESSONS = "--env_id toy_envs:Drift-v0", "--env_id toy_envs:SavedLessons-v
         ("b28a033", ppo, f"{DRIFT} --optimizer rmsprop --value_lr 1e-3 --action_std 1 0.5"),
         ("b28a033", ppo, "--env_id CartPole-v1 --postprocessor variation_dim --value_norm popart"),
         ("b28a033", sac, f"{LESSONS} --tuned --no_autotune"),
+        ("b28a033", td3, f"{DRIFT} --tuned"),  # which has since taken on a flag of its own
         ("b28a033", ars, f"{LESSONS} --num_experts 2"),
     ],
     ids=lambda x: getattr(x, "ALGORITHM", x),
