@@ -1291,7 +1291,7 @@ def share_cores(cleanup: ExitStack) -> None:
 
     def is_crowded() -> bool:
         before = int(record.read_text().split()[1])  # nanoseconds spent in the queue
-        return not ended.wait(1) and int(record.read_text().split()[1]) - before > 1e8
+        return not ended.wait(1) and int(record.read_text().split()[1]) - before > 1.5e8
 
     def watch() -> None:
         while not ended.is_set():

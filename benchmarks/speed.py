@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -31,6 +32,7 @@ TASKS = {
     "ars": ["HalfCheetah-v4"],
     "her": ["gymnasium_robotics:FetchPickAndPlace-v4"],
     "tuned": ["HalfCheetah-v4"],
+    "crowded": ["HalfCheetah-v4"],
     "envpool": ["runtools.sims:envpool/HalfCheetah-v4"],
     "toy": ["batches:Toy-v0"],
 }
@@ -71,6 +73,12 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
             rows[script.upper()] = [job | {"threads": 1}]
             rows[f"{script.upper()} --tuned"] = [job | {"threads": 1, "flags": ["--tuned"]}]
         return rows
+    if method == "crowded":  # as many runs at once as there are cores
+        for script in "spo", "sac":
+            job = {"library": "ours", "method": script, "runs": CORES}
+            rows[f"{script.upper()} --torch_threads 1"] = [job | {"threads": 1}]
+            rows[script.upper()] = [job | {"flags": []}]
+        return rows
     if method == "her":
         for script in "sac", "td3":
             job = {"library": "ours", "method": script}
@@ -107,6 +115,13 @@ def memory_of(process: psutil.Process) -> int:
 
 
 def measure(job: Job) -> dict[str, Any]:
+    """Of the slowest, where several runs go at once."""
+    jobs = [job] * job.get("runs", 1)
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return min(pool.map(measure_one, jobs), key=lambda result: result["sps"])
+
+
+def measure_one(job: Job) -> dict[str, Any]:
     command = [sys.executable, str(Path(__file__).with_name("contestants.py")), json.dumps(job)]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         launch, peak = time.time(), 0
@@ -142,7 +157,7 @@ def print_table(jobs: dict[str, Job], results: dict[str, list[dict[str, Any]]]) 
     peers = [
         name for name, job in jobs.items() if job["library"] not in ("ours", "envs", "products")
     ]
-    against = "the fastest peer" if peers else "the defaults"
+    against = "the fastest peer" if peers else "the method's first row"
     peers = peers or [name for name, job in jobs.items() if "flags" not in job]
     print(f"| | Set-up | Steps a second | Against {against} | Start-up, s | Memory, MB |")
     print("|---|---|--:|--:|--:|--:|")
