@@ -1186,7 +1186,7 @@ def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
     gradients = [each.grad for each in parameters if each.grad is not None]
     if not gradients:
         return torch.zeros(())
-    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    norm = torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
     torch._foreach_div_(gradients, (norm / longest).clamp(min=1))
     return norm
 

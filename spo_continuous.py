@@ -231,7 +231,7 @@ def spo_objective(args: Args, ratio: Tensor, advantage: Tensor, kld: Tensor) -> 
 def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: bool) -> Tensor:
     if not clip:
         return 0.5 * mse_loss(value, target)
-    held = value.clamp(old_value - 0.2, old_value + 0.2)  # no credit for moving any further
+    held = old_value + (value - old_value).clamp(-0.2, 0.2)  # no credit for moving any further
     errors = [mse_loss(each, target, reduction="none") for each in (value, held)]
     return 0.5 * torch.maximum(*errors).mean()
 
@@ -401,7 +401,8 @@ class Learner:
 
     def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
         loss, metrics = compute_loss(self.args, self.agent, Batch(*minibatch))
-        self.optimizer.zero_grad()
+        for weights in self.weights:
+            weights.grad = None  # as zero_grad does, in less time
         loss.backward()
         norm = clip_gradient(self.weights, self.args.max_grad_norm)
         self.optimizer.step()
@@ -628,7 +629,7 @@ def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
     gradients = [each.grad for each in parameters if each.grad is not None]
     if not gradients:
         return torch.zeros(())
-    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    norm = torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
     torch._foreach_div_(gradients, (norm / longest).clamp(min=1))
     return norm
 
