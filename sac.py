@@ -199,7 +199,8 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:  # [critics, samples, inputs]
-        weight, bias = self.weight, self.bias
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
         if len(x) < len(weight):  # only the first are asked
             weight, bias = weight[: len(x)], bias[: len(x)]
         if weight.shape[-1] == 1:  # for one output, this takes half the time of a matrix product
@@ -1227,7 +1228,8 @@ def speed_up_products(args: Args, run: "Run") -> None:
     """On AMD's CPUs oneDNN multiplies wide layers faster than MKL. Torch uses it only where it may
     round to bfloat16. For these CPUs it does not, and a trial makes sure."""
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    width, products = max(args.critic_sizes, default=0), torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    width = max(args.critic_sizes, default=0)
     if is_amd and run.device.type == "cpu" and args.batch_size * width**2 >= 2**23:
         undo = partial(setattr, products, "fp32_precision", products.fp32_precision)
         run.cleanup.callback(undo)

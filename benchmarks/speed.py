@@ -69,7 +69,7 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
     rows: dict[str, list[Job]] = {}
     if method == "tuned":  # on one core, with the defaults in the place of a peer
         for script in "sac", "td3":
-            job = {"library": "ours", "method": script}
+            job: Job = {"library": "ours", "method": script}
             rows[script.upper()] = [job | {"threads": 1}]
             rows[f"{script.upper()} --tuned"] = [job | {"threads": 1, "flags": ["--tuned"]}]
         return rows
