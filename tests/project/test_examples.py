@@ -5,17 +5,18 @@ import re
 import pytest
 import torch
 
-from helpers import ROOT, SCRIPTS
-from runtools import play
+from helpers import ROOT, SCRIPTS, import_file
+from runtools import play, policy
 
 FOLDER = ROOT / "examples/policies"
 ROW = r"\| `(\w+\.pt)` \| `rl-(\w+) (.*)` \| ([\d,]+) \|"
-ROWS = re.findall(ROW, (ROOT / "examples/README.md").read_text())
+TABLE = (ROOT / "examples/README.md").read_text()
+ROWS = re.findall(ROW, TABLE)
 
 
 def test_the_table_lists_every_policy_and_they_stay_small():
     sizes = {file.name: file.stat().st_size for file in FOLDER.glob("*.pt")}
-    assert sizes and set(sizes) == {row[0] for row in ROWS}
+    assert sizes and set(sizes) == {"ppo_go1.pt", *(row[0] for row in ROWS)}
     assert sum(sizes.values()) < 3e6
 
 
@@ -30,3 +31,13 @@ def test_a_policy_matches_its_row_and_plays_well(name, algorithm, words, score):
     # Another CPU rounds differently, and so plays other episodes, in which a walker may fall.
     returns = play.play([str(FOLDER / name), "--episodes", "3"])["returns"]
     assert max(returns) > 0.8 * stored["eval_return"]
+
+
+def test_the_quadruped_follows_the_joystick_from_its_sensors_alone():
+    file = FOLDER / "ppo_go1.pt"
+    stored = torch.load(file, weights_only=True)
+    assert re.search(rf"`{file.name}` .* \| {stored['eval_return']:.0f} \|", TABLE)
+    assert stored["env_kwargs"] == "{}" and stored["networks"][0]["inputs"] == {"state": 48}
+    joystick = import_file(ROOT / "benchmarks/joystick.py", "joystick")
+    outcome = joystick.play(policy.load(file).batch, episodes=4)
+    assert outcome.slopes == pytest.approx([1, 1, 1], abs=0.3)
