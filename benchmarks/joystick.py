@@ -56,7 +56,7 @@ def main() -> None:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
     parser.add_argument("run", help="a run folder or a policy file")
-    parser.add_argument("--episodes", type=int, default=100, help="55 MB each (default: 100)")
+    parser.add_argument("--episodes", type=int, default=100, help="60 MB each (default: 100)")
     args = parser.parse_args()
     act = policy.load(args.run)
     print(f"| | Return | Falls | {' | '.join(AXES)} |\n|---|--:|--:|--:|--:|--:|")
