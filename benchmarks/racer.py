@@ -26,7 +26,7 @@ class Stopwatch:
         job, seconds = self.job, time.time() - self.start
         if seconds < self.due:
             return
-        judge = load_script("sac" if job["library"] == "sbx" else job["method"])
+        judge = load_script(job["method"])
         args = judge.Args(env_id=job["env_id"], eval_episodes=job["episodes"])
         with closing(judge.Env(args)) as env:
             measured = judge.evaluate(args, env, make_policy())
@@ -47,18 +47,20 @@ def ours(job: dict[str, Any], watch: Stopwatch) -> None:
 
     script.Run.advance = watched_advance
     with tempfile.TemporaryDirectory() as folder:
-        settings = {name: job[name] for name in ("env_id", "seed", "total_time_steps")}
-        script.train(script.Args(tuned=True, cuda=False, run_dir=folder, eval_every=0, **settings))
+        flags = [f"--{name}={job[name]}" for name in ("env_id", "seed", "total_time_steps")]
+        flags += ["--no_cuda", "--run_dir", folder, "--eval_every", "0", *job["flags"].split()]
+        script.train(script.parse_args(flags))
 
 
-def like_ours(job: dict[str, Any], envs: Any) -> tuple[Any, dict[str, Any]]:
-    """All of our tuned SAC that SBX accepts, for its own form without a value network."""
+def like_ours(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """All of our SAC's flags that SBX accepts, for its own form without a value network."""
+    from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
     sac = load_script("sac")
-    args = sac.Args(tuned=True)
-    envs = VecNormalize(
-        envs,
+    args = sac.parse_args(job["flags"].split())
+    envs: Any = VecNormalize(
+        make_vec_env(job["env_id"], args.num_envs, seed=job["seed"]),
         norm_obs=args.update_norm_obs,
         norm_reward=args.norm_reward,
         clip_obs=5,
@@ -66,10 +68,11 @@ def like_ours(job: dict[str, Any], envs: Any) -> tuple[Any, dict[str, Any]]:
     )
     shared = "learning_starts batch_size tau gamma policy_delay".split()
     networks = {"pi": list(args.hidden_sizes), "qf": list(args.critic_sizes)}
+    actor_lr = args.actor_lr or args.learning_rate
     return envs, {name: getattr(args, name) for name in shared} | {
-        "learning_rate": lambda left: (
-            args.learning_rate * sac.interpolate(args.lr_schedule, 1 - left)
-        ),
+        "learning_rate": lambda left: actor_lr * sac.interpolate(args.lr_schedule, 1 - left),
+        "qf_learning_rate": args.learning_rate if args.actor_lr else None,  # None: the actor's
+        "gradient_steps": round(args.num_envs * args.updates_per_step),
         "n_steps": args.n_step,
         "ent_coef": f"auto_{args.alpha}",
         "target_entropy": args.target_entropy * envs.action_space.shape[0],
@@ -84,12 +87,12 @@ def sbx_sac(job: dict[str, Any], watch: Stopwatch) -> None:
 
     envs: Any = make_vec_env(job["env_id"], 1, seed=job["seed"])
     settings: dict[str, Any] = {"learning_starts": 10_000}  # all that the Zoo sets for MuJoCo
-    if job["method"] == "tuned":
-        envs, settings = like_ours(job, envs)
+    if job["flags"]:
+        envs, settings = like_ours(job)
     model = sbx.SAC("MlpPolicy", envs, seed=job["seed"], device="cpu", **settings)
 
     def policy(obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        obs = envs.normalize_obs(obs) if job["method"] == "tuned" else obs
+        obs = envs.normalize_obs(obs) if job["flags"] else obs
         return model.policy.scale_action(model.predict(obs, deterministic=True)[0])
 
     def watched_step(*_: Any) -> bool:

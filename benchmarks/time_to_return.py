@@ -1,7 +1,8 @@
 """The minutes until an evaluation first passes a return, on one core, beside SBX.
 
     pip install ".[peers,plots]"
-    python benchmarks/time_to_return.py
+    python benchmarks/time_to_return.py tuned
+    python benchmarks/time_to_return.py quick
 
 It needs Linux and an idle machine, and trains one run on each core. Start-up is counted, and the
 evaluations are not. Each run is cut at four times the best median of the rows above it that are
@@ -9,6 +10,7 @@ ours. Finished runs stay in --folder, so the command resumes; empty it on anothe
 """
 
 import argparse
+import hashlib
 import json
 import math
 import os
@@ -25,12 +27,29 @@ from runtools.report import figures
 
 Curve = list[dict[str, float]]
 GOALS = {"HalfCheetah-v4": 5000, "Walker2d-v4": 2500}
-CONTESTANTS = {
-    "SAC, tuned": {"library": "ours", "method": "sac"},
-    "TD3, tuned": {"library": "ours", "method": "td3"},
-    "PPO, tuned": {"library": "ours", "method": "ppo"},
-    "SBX's SAC, our tuned settings": {"library": "sbx", "method": "tuned"},
-    "SBX's SAC, the Zoo's settings": {"library": "sbx", "method": "zoo"},
+QUICK = (
+    "--tuned --value_network False --num_envs 3 --updates_per_step 0.33 --learning_rate 4e-3 "
+    "--actor_lr 8e-3 --tau 0.08 --alpha 0.003 --target_entropy -2"
+)
+# SAC's --tuned, spelled out so that the yardstick stays put when that changes.
+YARDSTICK = (
+    "--hidden_sizes 128 128 --critic_sizes 128 128 --batch_size 128 --learning_starts 2000 "
+    "--learning_rate 2e-3 --lr_schedule 1 1 0.1 --tau 0.02 --n_step 2 --layer_norm --norm_reward "
+    "--update_norm_obs --alpha 0.01 --policy_delay 2"
+)
+CONTESTS = {  # each row's library, method and flags
+    "tuned": {
+        "SAC, tuned": ("ours", "sac", "--tuned"),
+        "TD3, tuned": ("ours", "td3", "--tuned"),
+        "PPO, tuned": ("ours", "ppo", "--tuned"),
+        "SBX's SAC, our tuned settings": ("sbx", "sac", YARDSTICK),
+        "SBX's SAC, the Zoo's settings": ("sbx", "sac", ""),
+    },
+    "quick": {
+        "SAC, quick": ("ours", "sac", QUICK),
+        "SBX's SAC, our tuned settings": ("sbx", "sac", YARDSTICK),
+        "SBX's SAC, our quick settings": ("sbx", "sac", QUICK),
+    },
 }
 CUT = 4
 
@@ -66,18 +85,20 @@ def race_all(args: argparse.Namespace) -> dict[str, dict[str, list[Curve]]]:
     best = dict.fromkeys(GOALS, math.inf)
     rule = {"every": args.every, "episodes": args.episodes, "total_time_steps": int(args.steps)}
     with ThreadPoolExecutor(free_cores.qsize()) as pool:
-        for name, contestant in CONTESTANTS.items():
+        for name, (library, method, flags) in CONTESTS[args.contest].items():
+            contestant = {"library": library, "method": method, "flags": flags}
             races: dict[str, list[Any]] = {env_id: [] for env_id in GOALS}
             for env_id, goal in GOALS.items():
                 for seed in range(1, args.seeds + 1):
                     job = {"env_id": env_id, "seed": seed, **contestant, **rule}
-                    file = args.folder / f"{'_'.join(map(str, job.values()))}.json"
+                    digest = hashlib.sha256(json.dumps(job).encode()).hexdigest()[:8]
+                    file = args.folder / f"{args.contest}_{library}_{method}_{env_id}_{digest}.json"
                     job |= {"goal": goal, "limit": CUT * best[env_id], "file": str(file)}
                     races[env_id].append(pool.submit(race, job, free_cores))
             results[name] = {task: [each.result() for each in races[task]] for task in GOALS}
             print(table_row(name, results[name]), file=sys.stderr)
             for env_id, curves in results[name].items():
-                if contestant["library"] == "ours":
+                if library == "ours":
                     best[env_id] = min(best[env_id], median_minutes(env_id, curves))
     return results
 
@@ -111,6 +132,7 @@ def draw(results: dict[str, dict[str, list[Curve]]], stem: Path) -> None:
 def main() -> None:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
+    parser.add_argument("contest", choices=CONTESTS, nargs="?", default="tuned")
     parser.add_argument("--folder", type=Path, default=Path("runs/time_to_return"))
     parser.add_argument("--seeds", type=int, default=3, help="counted from 1 (default: 3)")
     parser.add_argument("--steps", type=float, default=1e6, help="each run's budget (default: 1e6)")
@@ -122,8 +144,8 @@ def main() -> None:
     print(f"| Minutes | {' | '.join(f'{task} to {goal:,}' for task, goal in GOALS.items())} |")
     print("|---|" + "--:|" * len(GOALS))
     print("\n".join(table_row(name, tasks) for name, tasks in results.items()))
-    draw(results, args.folder / "time_to_return")
-    print(f"\nThe figure is {args.folder / 'time_to_return.png'}")
+    draw(results, args.folder / args.contest)
+    print(f"\nThe figure is {args.folder / args.contest}.png")
 
 
 if __name__ == "__main__":
