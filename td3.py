@@ -96,9 +96,11 @@ class Args:
     policy_delay: int = flag(2, "updates of the critics for each of the actor and targets", low=1)
     target_noise: float = flag(0.2, "the std of the noise on the target's action")
     target_noise_clip: float = flag(0.5, "the most of that noise")
-    exploration_noise: tuple[float, ...] = flag((0.1,), "a schedule of the noise's std in training")
+    exploration_noise: tuple[float, ...] = flag(
+        (0.1,), "a schedule of the noise's std in training", tuned=(0.3, 0.1)
+    )
     noise: Literal["gaussian", "ou"] = flag("gaussian", "ou keeps 85% of the last step's noise")
-    pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh")
+    pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh", tuned=1e-4)
 
     num_envs: int = flag(1, "envs that run side by side", low=1, high=1e5, group="experience")
     buffer_size: int = flag(1_000_000, "the latest steps that are kept", low=1)
