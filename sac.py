@@ -97,8 +97,8 @@ class Args:
     target_entropy: float = flag(-1.0, "for each action dimension", low=-100, high=0.69)
     num_critics: int = flag(2, "the smallest of their values counts", low=1, high=100)
     policy_delay: int = flag(1, "updates of the critics for each one of the actor", low=1, tuned=2)
-    value_network: bool = flag(True, "False takes the next value from slow copies of the critics")
-    delay_value: bool = flag(False, "--policy_delay holds for V's loss too", tuned=True)
+    value_network: bool = flag(True, "False: slow copies of the critics stand for V", tuned=False)
+    delay_value: bool = flag(False, "--policy_delay holds for V's loss too")
     mean_reg: float = flag(0.0, "a penalty on the squared mean, before tanh")
     std_reg: float = flag(0.0, "a penalty on the squared standard deviation")
     pre_tanh_reg: float = flag(0.0, "a penalty on the squared action, before tanh")
@@ -2608,7 +2608,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
-            shaped = load(find_source(flags)).get("settings", {})
+            shaped = {"value_network": True}  # a file of SAC's that does not say has one
+            shaped |= load(find_source(flags)).get("settings", {})
             flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):

@@ -28,10 +28,10 @@ from runtools.report import figures
 Curve = list[dict[str, float]]
 GOALS = {"HalfCheetah-v4": 5000, "Walker2d-v4": 2500}
 QUICK = (
-    "--tuned --value_network False --num_envs 3 --updates_per_step 0.33 --learning_rate 4e-3 "
-    "--actor_lr 8e-3 --tau 0.08 --alpha 0.003 --target_entropy -2"
+    "--tuned --num_envs 3 --updates_per_step 0.33 --learning_rate 4e-3 --actor_lr 8e-3 "
+    "--tau 0.08 --alpha 0.003 --target_entropy -2"
 )
-# SAC's --tuned, spelled out so that the yardstick stays put when that changes.
+# What SAC's --tuned is to SBX, spelled out so that the yardstick stays put when that changes.
 YARDSTICK = (
     "--hidden_sizes 128 128 --critic_sizes 128 128 --batch_size 128 --learning_starts 2000 "
     "--learning_rate 2e-3 --lr_schedule 1 1 0.1 --tau 0.02 --n_step 2 --layer_norm --norm_reward "

@@ -41,7 +41,11 @@ TINY = {
         ["sac", "td3"], f"{SMALL} --learning_starts 64 --batch_size 8 --updates_per_step 0.25"
     ),
 }
-ALL_OPTIONS = {td3: "--tuned --n_step 3", sac: "--tuned --n_step 3 --num_critics 3"}
+ALL_OPTIONS = [
+    pytest.param(td3, "--tuned --n_step 3", id="td3"),
+    pytest.param(sac, "--tuned --n_step 3 --num_critics 3", id="sac"),
+    pytest.param(sac, "--tuned --value_network --delay_value", id="sac-value"),
+]
 
 
 def over(scripts):

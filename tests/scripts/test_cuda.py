@@ -79,9 +79,9 @@ def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(script):
     assert train(script, f"{TASK} --resume --no_cuda --total_time_steps 320")["steps"] == 320
 
 
-@over(OFF_POLICY)
-def test_the_options_for_learning_sooner_work_and_resume_in_graphs(script):
-    text = f"{TASK} {ALL_OPTIONS[script]} --buffer_size 70"
+@pytest.mark.parametrize(("script", "options"), ALL_OPTIONS)
+def test_the_options_for_learning_sooner_work_and_resume_in_graphs(script, options):
+    text = f"{TASK} {options} --buffer_size 70"
     train(script, text)
     train_until(script, 128, f"{text} --cuda_graphs --run_dir graphs")
     train(script, f"{text} --cuda_graphs --run_dir graphs --resume")

@@ -105,9 +105,9 @@ def test_moving_moments_have_a_floor_and_are_the_ones_that_play(script):
     assert weights("run")["obs_moments.count"] == 264 and network["clip"] == 5
 
 
-@over(OFF_POLICY)
-def test_they_resume_exactly(script):
-    text = f"--env_id Hopper-v5 --buffer_size 70 {ALL_OPTIONS[script]}"
+@pytest.mark.parametrize(("script", "options"), ALL_OPTIONS)
+def test_they_resume_exactly(script, options):
+    text = f"--env_id Hopper-v5 --buffer_size 70 {options}"
     for step in 32, 96, 196:
         train_until(script, step, f"{text} --resume")
     train(script, f"{text} --resume")

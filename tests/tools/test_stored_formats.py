@@ -168,6 +168,13 @@ def test_a_releases_run_plays_and_finishes_as_it_would_have(commit, script, text
     assert "not exact" not in capsys.readouterr().out
 
 
+def test_tuned_sac_starts_from_a_releases_tuned_policy_with_its_value_network():
+    train(released(sac, "b28a033"), "--tuned --run_dir first")
+    train(sac, "--tuned --init_from first --learning_starts 1e4")
+    old, new = (read(f"{folder}/policy.pt")["agent"] for folder in ("first", "run"))
+    assert new["value.0.weight"].equal(old["value.0.weight"])
+
+
 def test_runs_are_upgraded_and_finished_from_another_folder_with_their_envs_as_they_were(
     monkeypatch, capsys, forget_modules
 ):
