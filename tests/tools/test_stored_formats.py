@@ -170,7 +170,7 @@ def test_a_releases_run_plays_and_finishes_as_it_would_have(commit, script, text
 
 def test_tuned_sac_starts_from_a_releases_tuned_policy_with_its_value_network():
     train(released(sac, "b28a033"), "--tuned --run_dir first")
-    train(sac, "--tuned --init_from first --learning_starts 1e4")
+    train(sac, "--tuned --init_from first --learning_rate 0")
     old, new = (read(f"{folder}/policy.pt")["agent"] for folder in ("first", "run"))
     assert new["value.0.weight"].equal(old["value.0.weight"])
 
