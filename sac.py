@@ -2608,7 +2608,7 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
-            shaped = {"value_network": True}  # a file of SAC's that does not say has one
+            shaped = {"value_network": True}  # SAC's older files have V, and do not list it
             shaped |= load(find_source(flags)).get("settings", {})
             flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
