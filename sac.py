@@ -119,7 +119,7 @@ class Args:
     learning_rate: float = flag(3e-4, "Adam's step size", tuned=2e-3)
     actor_lr: float | None = flag(None, "the actor's own rate")
     critic_lr: float | None = flag(None, "the critics' own rate")
-    lr_schedule: tuple[float, ...] = flag((1.0,), "factors on the rates", tuned=(1.0, 1.0, 0.1))
+    lr_schedule: tuple[float, ...] = flag((1.0,), "factors on the rates")
     actor_grad_norm: float | None = flag(None, "longer gradients are scaled to it", low=1e-9)
     critic_grad_norm: float | None = flag(None, "the same for the critics", low=1e-9)
 

@@ -81,8 +81,9 @@ sac_humanoid) # tuned SAC on Humanoid
     sweep sac --env_id Humanoid-v4 --seed 1-3 -- --total_time_steps 3e5 --tuned
     rl-report runs --tag eval/episodic_return
     ;;
-sac_humanoid_1m) # one seed with a value network, at the length of the published runs
-    sweep sac --env_id Humanoid-v4 -- --total_time_steps 1e6 --tuned --value_network --delay_value
+sac_humanoid_1m) # one seed with a value network and falling rates, at the published length
+    sweep sac --env_id Humanoid-v4 \
+        -- --total_time_steps 1e6 --tuned --value_network --delay_value --lr_schedule 1 1 0.1
     rl-report runs --tag eval/episodic_return
     ;;
 off_policy_1m) # both, at the length of the published runs
