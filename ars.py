@@ -90,7 +90,7 @@ def flag(
     default: Any, text: str, low: float = 0, high: float = 1e15, group: str = "", tuned: Any = None
 ) -> Any:
     """A setting with its help text and its range. `group` starts a new section of --help."""
-    about = {"default": default, "text": text, "group": group}
+    about = {"default": default, "tuned": tuned, "text": text, "group": group}
     return field(default=None, metadata=about | {"range": (low, high)})  # None means "not given"
 
 
@@ -222,6 +222,37 @@ class Agent(nn.Module):
         agent = copy.deepcopy(self).cpu().eval()
         agent.experts, agent.gate = [agent.experts[index]], None
         return agent
+
+
+class Moments(nn.Module):
+    """A running mean and standard deviation. Calling it standardises and clips."""
+
+    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
+        super().__init__()
+        self.clip, self.floor = clip, floor
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        if self.floor:
+            return self.var.sqrt().clamp(min=self.floor)
+        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
+
+    def merge(self, samples: np.ndarray | Tensor) -> None:
+        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        mean = rows.mean(0)
+        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
+
+    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
+        self.count.add_(count)
+        share, shift = count / self.count, mean - self.mean
+        self.mean.add_(share * shift)
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
 # --- Experience -----------------------------------------------------------------------------------
@@ -536,6 +567,130 @@ def shape_return(
     return score / factor if score > 0 else score * factor, dimension
 
 
+# --- What the harness asks of this script ---------------------------------------------------------
+
+
+def check_settings(args: Args, env: "Env") -> None:
+    if env.is_batched:
+        raise RunError(f"{args.env_id} is a batched env, and ARS needs a seed for each episode")
+    check_box(args, env.action_space)
+    if args.top_directions > args.num_directions:
+        raise RunError(f"--top_directions cannot pass --num_directions ({args.num_directions})")
+
+
+def count_outputs(space: gym.Space) -> int:
+    return gym.spaces.flatdim(space)
+
+
+def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
+    return clip_to(space, action)
+
+
+def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> "Env":
+    """Each worker has one, on which it plays any trial."""
+    return cleanup.enter_context(closing(Env(args)))
+
+
+def repeats(env: "Env", episode: State) -> bool:
+    """Whether an episode's actions still give its return."""
+    env.set_state(episode["env_state"])
+    env.reset(episode["seed"])
+    for action in np.asarray(episode["actions"]):
+        _, _, _, ended, _ = env.step(action)
+        if ended:
+            break
+    return env.score == episode["score"]
+
+
+def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+    """Episode i starts from seed i."""
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in range(args.eval_episodes):
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def describe_actor(agent: Agent, env: "Env") -> State:
+    head = {"key": None, "low": env.action_space.low, "high": env.action_space.high}
+    head["kind"] = "squash" if agent.squash else "clip"
+    networks = [describe_network(each.obs_moments, each.network) for each in agent.experts]
+    description: State = {"networks": networks, "heads": [head]}
+    if agent.gate:
+        description["gate"] = describe_network(agent.gate.obs_moments, agent.gate.network)
+    return description
+
+
+def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    networks, head = description["networks"], description["heads"][0]
+    if "gate" in description:
+        picked = zip(run_network(description["gate"], obs).argmax(1), obs[:, None], strict=True)
+        outputs = np.concatenate([run_network(networks[index], row) for index, row in picked])
+    else:
+        outputs = run_network(networks[0], obs)
+    if head["kind"] == "clip":
+        return outputs
+    low, high = head["low"].ravel(), head["high"].ravel()
+    return stretch(np.tanh(outputs[:, : len(low)]), low, high)
+
+
+def act_linearly(
+    weight: np.ndarray, mean: np.ndarray, obs: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
+    return weight.dot(obs[0] - mean)[None]
+
+
+def quick_policy(agent: Agent, env: "Env", is_plain: bool) -> "Policy":
+    """For one trial. All the cost of a linear policy is NumPy's for each call, so it makes two."""
+    if not is_plain:
+        return partial(act_in_torch, copy.deepcopy(agent))
+    description = describe_actor(agent, env)
+    network = description["networks"][0]
+    first, *others = network["layers"]
+    if others or first["bias"].any() or agent.squash or network["clip"] < math.inf:
+        return partial(act_in_numpy, description)
+    return partial(act_linearly, first["weight"] / network["std"], network["mean"])
+
+
+def find_task(given: State) -> str:
+    """The row of TASK_DEFAULTS that applies."""
+    if given.get("init_from"):
+        return "fine-tuning"
+    name = re.sub(r".*[:/]|-v\d+$", "", given.get("env_id", "HalfCheetah"))
+    return name if name in TASK_DEFAULTS else "other tasks"
+
+
+def default_flags(given: State) -> State:
+    defaults = {each.name: each.metadata.get("default", each.default) for each in fields(Args)}
+    defaults |= dict(zip(BY_TASK, TASK_DEFAULTS[find_task(given)], strict=True))
+    directions = given.get("num_directions", defaults["num_directions"])
+    top = math.ceil(defaults["top_directions"] * directions / defaults["num_directions"])
+    trainable = "last" if given.get("init_from") else "all"
+    return defaults | {"top_directions": top, "trainable": trainable}
+
+
+def as_flags(values: State) -> str:
+    words = {name: " ".join(f"{x:g}" for x in np.ravel(values[name])) for name in BY_TASK}
+    return " ".join(f"--{name} {word}" for name, word in words.items())
+
+
+__doc__ = f"{__doc__}\nDefaults by task:\n" + "\n".join(
+    f"  {task:12} {as_flags(dict(zip(BY_TASK, row, strict=True)))}"
+    for task, row in TASK_DEFAULTS.items()
+)
+
+
+SHAPING_FLAGS: list[str] = []  # none, since --init_from rebuilds the networks from their layers
+
+
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return None
+
+
 # --- The harness: nothing about the method. You may stop reading. ---------------------------------
 
 FORMAT = 2  # of config.json and checkpoint.pt
@@ -550,14 +705,6 @@ class RunError(Exception):
 def say(message: str) -> None:
     with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
         print(message, flush=True)
-
-
-def check_settings(args: Args, env: "Env") -> None:
-    if env.is_batched:
-        raise RunError(f"{args.env_id} is a batched env, and ARS needs a seed for each episode")
-    check_box(args, env.action_space)
-    if args.top_directions > args.num_directions:
-        raise RunError(f"--top_directions cannot pass --num_directions ({args.num_directions})")
 
 
 def check_box(args: Args, space: gym.Space) -> None:
@@ -577,37 +724,6 @@ def check_finite_bounds(space: Box, needed_by: str) -> None:
 
 
 # Tensors and updates
-
-
-class Moments(nn.Module):
-    """A running mean and standard deviation. Calling it standardises and clips."""
-
-    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
-        super().__init__()
-        self.clip, self.floor = clip, floor
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-
-    @property
-    def std(self) -> Tensor:
-        if self.floor:
-            return self.var.sqrt().clamp(min=self.floor)
-        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
-
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
-        mean = rows.mean(0)
-        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
-
-    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
-        self.count.add_(count)
-        share, shift = count / self.count, mean - self.mean
-        self.mean.add_(share * shift)
-        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -671,47 +787,6 @@ def run_network(network: State, obs: np.ndarray) -> np.ndarray:
     return x[:, 0]
 
 
-def describe_actor(agent: Agent, env: "Env") -> State:
-    head = {"key": None, "low": env.action_space.low, "high": env.action_space.high}
-    head["kind"] = "squash" if agent.squash else "clip"
-    networks = [describe_network(each.obs_moments, each.network) for each in agent.experts]
-    description: State = {"networks": networks, "heads": [head]}
-    if agent.gate:
-        description["gate"] = describe_network(agent.gate.obs_moments, agent.gate.network)
-    return description
-
-
-def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    networks, head = description["networks"], description["heads"][0]
-    if "gate" in description:
-        picked = zip(run_network(description["gate"], obs).argmax(1), obs[:, None], strict=True)
-        outputs = np.concatenate([run_network(networks[index], row) for index, row in picked])
-    else:
-        outputs = run_network(networks[0], obs)
-    if head["kind"] == "clip":
-        return outputs
-    low, high = head["low"].ravel(), head["high"].ravel()
-    return stretch(np.tanh(outputs[:, : len(low)]), low, high)
-
-
-def act_linearly(
-    weight: np.ndarray, mean: np.ndarray, obs: np.ndarray, noise: np.ndarray
-) -> np.ndarray:
-    return weight.dot(obs[0] - mean)[None]
-
-
-def quick_policy(agent: Agent, env: "Env", is_plain: bool) -> Policy:
-    """For one trial. All the cost of a linear policy is NumPy's for each call, so it makes two."""
-    if not is_plain:
-        return partial(act_in_torch, copy.deepcopy(agent))
-    description = describe_actor(agent, env)
-    network = description["networks"][0]
-    first, *others = network["layers"]
-    if others or first["bias"].any() or agent.squash or network["clip"] < math.inf:
-        return partial(act_in_numpy, description)
-    return partial(act_linearly, first["weight"] / network["std"], network["mean"])
-
-
 @torch.no_grad()
 def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
     rows = zip(torch.tensor(obs).split(1), torch.tensor(noise).split(1), strict=True)
@@ -758,14 +833,6 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
-
-
-def count_outputs(space: gym.Space) -> int:
-    return gym.spaces.flatdim(space)
-
-
-def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
-    return clip_to(space, action)
 
 
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
@@ -877,22 +944,6 @@ class Episode(NamedTuple):
     info: dict[str, float]
 
 
-def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> Env:
-    """Each worker has one, on which it plays any trial."""
-    return cleanup.enter_context(closing(Env(args)))
-
-
-def repeats(env: Env, episode: State) -> bool:
-    """Whether an episode's actions still give its return."""
-    env.set_state(episode["env_state"])
-    env.reset(episode["seed"])
-    for action in np.asarray(episode["actions"]):
-        _, _, _, ended, _ = env.step(action)
-        if ended:
-            break
-    return env.score == episode["score"]
-
-
 def check_env(args: Args, env: Env) -> list[np.ndarray]:
     """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
     kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
@@ -943,18 +994,6 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
     return episodes
 
 
-def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
-    """Episode i starts from seed i."""
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
-    return episodes
-
-
 def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
     """What is measured of each episode, by name."""
     episodes = play_evaluation(args, env, policy)
@@ -963,9 +1002,6 @@ def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
     if any(told):  # then silence is a failure
         measured["success_rate"] = [each[0] if each else 0.0 for each in told]
     return measured | {"episodic_return": [episode.score for episode in episodes]}
-
-
-# Batched simulators
 
 
 # Workers
@@ -1297,14 +1333,6 @@ def find_source(flags: State) -> Path:
     if not (path.is_file() or (path / "policy.pt").is_file()):
         raise RunError(f"--init_from {path} is neither a policy file nor a run folder with one")
     return path if path.is_file() else path / "policy.pt"
-
-
-def other_inputs(args: Args) -> object:
-    """What else defines a run of this script."""
-    return None
-
-
-SHAPING_FLAGS: list[str] = []  # none, since --init_from rebuilds the networks from their layers
 
 
 class Definition:
@@ -1788,34 +1816,6 @@ def read_setting(setting: Field, value: object) -> object:
         raise RunError(f"--{setting.name} must be {error}, not {value!r}") from None
 
 
-def find_task(given: State) -> str:
-    """The row of TASK_DEFAULTS that applies."""
-    if given.get("init_from"):
-        return "fine-tuning"
-    name = re.sub(r".*[:/]|-v\d+$", "", given.get("env_id", "HalfCheetah"))
-    return name if name in TASK_DEFAULTS else "other tasks"
-
-
-def default_flags(given: State) -> State:
-    defaults = {each.name: each.metadata.get("default", each.default) for each in fields(Args)}
-    defaults |= dict(zip(BY_TASK, TASK_DEFAULTS[find_task(given)], strict=True))
-    directions = given.get("num_directions", defaults["num_directions"])
-    top = math.ceil(defaults["top_directions"] * directions / defaults["num_directions"])
-    trainable = "last" if given.get("init_from") else "all"
-    return defaults | {"top_directions": top, "trainable": trainable}
-
-
-def as_flags(values: State) -> str:
-    words = {name: " ".join(f"{x:g}" for x in np.ravel(values[name])) for name in BY_TASK}
-    return " ".join(f"--{name} {word}" for name, word in words.items())
-
-
-__doc__ = f"{__doc__}\nDefaults by task:\n" + "\n".join(
-    f"  {task:12} {as_flags(dict(zip(BY_TASK, row, strict=True)))}"
-    for task, row in TASK_DEFAULTS.items()
-)
-
-
 def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     """Check the given settings, and return their names.
 
@@ -1834,8 +1834,7 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
-            shaped = {"value_network": True}  # SAC's older files have V, and do not list it
-            shaped |= load(find_source(flags)).get("settings", {})
+            shaped = load(find_source(flags)).get("settings", {})
             flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):

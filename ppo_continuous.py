@@ -298,6 +298,37 @@ def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Te
     return torch.from_numpy(advantages.ravel()).to(value)
 
 
+class Moments(nn.Module):
+    """A running mean and standard deviation. Calling it standardises and clips."""
+
+    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
+        super().__init__()
+        self.clip, self.floor = clip, floor
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        if self.floor:
+            return self.var.sqrt().clamp(min=self.floor)
+        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
+
+    def merge(self, samples: np.ndarray | Tensor) -> None:
+        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        mean = rows.mean(0)
+        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
+
+    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
+        self.count.add_(count)
+        share, shift = count / self.count, mean - self.mean
+        self.mean.add_(share * shift)
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+
+
 # --- Experience -----------------------------------------------------------------------------------
 
 
@@ -729,20 +760,7 @@ def schedule_rates(args: Args, optimizer: torch.optim.Optimizer, progress: float
     return args.learning_rate * factor
 
 
-# --- The harness: nothing about the method. You may stop reading. ---------------------------------
-
-FORMAT = 2  # of config.json and checkpoint.pt
-LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
-SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
-
-
-class RunError(Exception):
-    """A mistake or a failure that one line explains."""
-
-
-def say(message: str) -> None:
-    with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
-        print(message, flush=True)
+# --- What the harness asks of this script ---------------------------------------------------------
 
 
 def check_settings(args: Args, env: "Env") -> None:
@@ -765,6 +783,125 @@ def check_settings(args: Args, env: "Env") -> None:
         raise RunError("--postprocessor does not work on a batched env")
     check_lr_schedule(args.lr_schedule)
     check_batch(args, env)
+
+
+def count_outputs(space: gym.Space) -> int:
+    """One for each continuous action, and for each option of a discrete one."""
+    parts = split_space(space).values()
+    return sum(
+        sum(count_options(x)) if isinstance(x, Choices) else gym.spaces.flatdim(x) for x in parts
+    )
+
+
+def to_env_action(space: gym.Space, action: np.ndarray) -> object:
+    if isinstance(space, Box):
+        return clip_to(space, action[: space.low.size])
+    if isinstance(space, Choices):
+        edges = [0, *accumulate(count_options(space))]
+        logits = action[-edges[-1] :]
+        picks = [logits[start:end].argmax() for start, end in pairwise(edges)]
+        return first_options(space) + np.array(picks, space.dtype).reshape(space.shape)
+    parts = {key: to_env_action(part, action) for key, part in split_space(space).items()}
+    return parts if isinstance(space, gym.spaces.Dict) else tuple(parts.values())
+
+
+def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """to_env_action for a batch, in torch."""
+    if isinstance(space, Discrete):
+        return lambda logits: logits.argmax(-1) + int(space.start)
+    if not isinstance(space, Box):
+        raise RunError(f"a batched env's actions must be a Box or a Discrete, not {space}")
+    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
+    return lambda actions: actions.view(-1, *low.shape).clamp(low, high)
+
+
+def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> list["TrainingEnv"]:
+    share = np.array_split(range(args.num_envs), workers)[worker].tolist()
+    return [cleanup.enter_context(closing(TrainingEnv(args, index))) for index in share]
+
+
+def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+    """Episode i starts from seed i."""
+    if args.stochastic_eval:
+        policy = partial(act_with_noise, policy, ActionLayout(env.action_space))
+    if env.is_batched:
+        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
+        return batch.play_first_episodes(policy)
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in range(args.eval_episodes):
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def act_with_noise(
+    policy: "Policy", layout: ActionLayout, obs: np.ndarray, _: np.ndarray
+) -> np.ndarray:
+    """--stochastic_eval."""
+    return policy(obs, layout.draw_noise(len(obs)))
+
+
+def describe_actor(agent: Agent, env: "Env") -> State:
+    heads = copy.deepcopy(agent.layout.heads)
+    if agent.layout.continuous:
+        heads[0]["log_std"] = to_numpy(agent.log_std).copy()
+    return {"networks": [describe_with_view(agent)], "heads": heads}
+
+
+def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    outputs, head = run_network(description["networks"][0], obs), description["heads"][0]
+    actions = outputs + noise  # as logits need it
+    if head["kind"] != "argmax":
+        size = len(head["log_std"])
+        mean = outputs[:, :size]
+        if head["kind"] == "squash":
+            mean = stretch(np.tanh(mean), head["low"].ravel(), head["high"].ravel())
+        actions[:, :size] = mean + np.exp(head["log_std"]) * noise[:, :size]
+    return actions
+
+
+def default_flags(given: State) -> State:
+    """The values of the flags that are left out, beside those that are given."""
+    defaults = {}
+    for setting in fields(Args):
+        about = setting.metadata
+        defaults[setting.name] = about.get("default", setting.default)
+        if given.get("tuned") and about.get("tuned") is not None:
+            defaults[setting.name] = about["tuned"]
+    return defaults
+
+
+# --init_from brings these with the networks that they shaped.
+SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "actor_obs", "norm_obs", "tanh_mean"
+
+
+def kept_weights(args: Args) -> list[str]:
+    """Those that a given --init_log_std sets, in place of --init_from."""
+    return ["log_std"] if args.init_from and is_given(args, "init_log_std") else []
+
+
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return kept_weights(args)
+
+
+# --- The harness: nothing about the method. You may stop reading. ---------------------------------
+
+FORMAT = 2  # of config.json and checkpoint.pt
+LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
+
+
+class RunError(Exception):
+    """A mistake or a failure that one line explains."""
+
+
+def say(message: str) -> None:
+    with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
+        print(message, flush=True)
 
 
 def check_batch(args: Args, env: "Env") -> None:
@@ -806,37 +943,6 @@ def check_finite_bounds(space: Box, needed_by: str) -> None:
 
 
 # Tensors and updates
-
-
-class Moments(nn.Module):
-    """A running mean and standard deviation. Calling it standardises and clips."""
-
-    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
-        super().__init__()
-        self.clip, self.floor = clip, floor
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-
-    @property
-    def std(self) -> Tensor:
-        if self.floor:
-            return self.var.sqrt().clamp(min=self.floor)
-        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
-
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
-        mean = rows.mean(0)
-        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
-
-    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
-        self.count.add_(count)
-        share, shift = count / self.count, mean - self.mean
-        self.mean.add_(share * shift)
-        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -978,32 +1084,6 @@ def describe_with_view(agent: Agent) -> State:
     return network
 
 
-def describe_actor(agent: Agent, env: "Env") -> State:
-    heads = copy.deepcopy(agent.layout.heads)
-    if agent.layout.continuous:
-        heads[0]["log_std"] = to_numpy(agent.log_std).copy()
-    return {"networks": [describe_with_view(agent)], "heads": heads}
-
-
-def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    outputs, head = run_network(description["networks"][0], obs), description["heads"][0]
-    actions = outputs + noise  # as logits need it
-    if head["kind"] != "argmax":
-        size = len(head["log_std"])
-        mean = outputs[:, :size]
-        if head["kind"] == "squash":
-            mean = stretch(np.tanh(mean), head["low"].ravel(), head["high"].ravel())
-        actions[:, :size] = mean + np.exp(head["log_std"]) * noise[:, :size]
-    return actions
-
-
-def act_with_noise(
-    policy: Policy, layout: ActionLayout, obs: np.ndarray, _: np.ndarray
-) -> np.ndarray:
-    """--stochastic_eval."""
-    return policy(obs, layout.draw_noise(len(obs)))
-
-
 @torch.no_grad()
 def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
     rows = zip(torch.tensor(obs).split(1), torch.tensor(noise).split(1), strict=True)
@@ -1050,36 +1130,6 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
-
-
-def count_outputs(space: gym.Space) -> int:
-    """One for each continuous action, and for each option of a discrete one."""
-    parts = split_space(space).values()
-    return sum(
-        sum(count_options(x)) if isinstance(x, Choices) else gym.spaces.flatdim(x) for x in parts
-    )
-
-
-def to_env_action(space: gym.Space, action: np.ndarray) -> object:
-    if isinstance(space, Box):
-        return clip_to(space, action[: space.low.size])
-    if isinstance(space, Choices):
-        edges = [0, *accumulate(count_options(space))]
-        logits = action[-edges[-1] :]
-        picks = [logits[start:end].argmax() for start, end in pairwise(edges)]
-        return first_options(space) + np.array(picks, space.dtype).reshape(space.shape)
-    parts = {key: to_env_action(part, action) for key, part in split_space(space).items()}
-    return parts if isinstance(space, gym.spaces.Dict) else tuple(parts.values())
-
-
-def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """to_env_action for a batch, in torch."""
-    if isinstance(space, Discrete):
-        return lambda logits: logits.argmax(-1) + int(space.start)
-    if not isinstance(space, Box):
-        raise RunError(f"a batched env's actions must be a Box or a Discrete, not {space}")
-    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
-    return lambda actions: actions.view(-1, *low.shape).clamp(low, high)
 
 
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
@@ -1255,11 +1305,6 @@ class TrainingEnv(Env):
         return False
 
 
-def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> list[TrainingEnv]:
-    share = np.array_split(range(args.num_envs), workers)[worker].tolist()
-    return [cleanup.enter_context(closing(TrainingEnv(args, index))) for index in share]
-
-
 def save_envs(envs: list[TrainingEnv]) -> list[State]:
     return [env.state_dict() for env in envs]
 
@@ -1316,23 +1361,6 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
             if not isinstance(info, Mapping):
                 raise RunError(f"the env's step must return a dict as its info, not {info!r}")
             episodes.append(seen)
-    return episodes
-
-
-def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
-    """Episode i starts from seed i."""
-    if args.stochastic_eval:
-        policy = partial(act_with_noise, policy, ActionLayout(env.action_space))
-    if env.is_batched:
-        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
-        return batch.play_first_episodes(policy)
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
     return episodes
 
 
@@ -1820,15 +1848,6 @@ def find_source(flags: State) -> Path:
     return path if path.is_file() else path / "policy.pt"
 
 
-def other_inputs(args: Args) -> object:
-    """What else defines a run of this script."""
-    return kept_weights(args)
-
-
-# --init_from brings these with the networks that they shaped.
-SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "actor_obs", "norm_obs", "tanh_mean"
-
-
 class Definition:
     """The script, the learning settings, and the contents of the files that they name."""
 
@@ -1864,11 +1883,6 @@ def run_folder(args: Args) -> Path:
 def is_given(args: Args, name: str) -> bool:
     is_usual = getattr(args, name) == default_flags(asdict(args))[name]
     return name in args.typed or not is_usual  # type: ignore[attr-defined]
-
-
-def kept_weights(args: Args) -> list[str]:
-    """Those that a given --init_log_std sets, in place of --init_from."""
-    return ["log_std"] if args.init_from and is_given(args, "init_log_std") else []
 
 
 def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
@@ -2335,16 +2349,6 @@ def read_setting(setting: Field, value: object) -> object:
         raise RunError(f"--{setting.name} must be {error}, not {value!r}") from None
 
 
-def default_flags(given: State) -> State:
-    defaults = {}
-    for setting in fields(Args):
-        about = setting.metadata
-        defaults[setting.name] = about.get("default", setting.default)
-        if given.get("tuned") and about.get("tuned") is not None:
-            defaults[setting.name] = about["tuned"]
-    return defaults
-
-
 def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     """Check the given settings, and return their names.
 
@@ -2363,8 +2367,7 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
-            shaped = {"value_network": True}  # SAC's older files have V, and do not list it
-            shaped |= load(find_source(flags)).get("settings", {})
+            shaped = load(find_source(flags)).get("settings", {})
             flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):

@@ -351,6 +351,50 @@ def compute_loss(
     return loss + policy_loss + alpha_loss, metrics
 
 
+class Moments(nn.Module):
+    """A running mean and standard deviation. Calling it standardises and clips."""
+
+    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
+        super().__init__()
+        self.clip, self.floor = clip, floor
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        if self.floor:
+            return self.var.sqrt().clamp(min=self.floor)
+        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
+
+    def merge(self, samples: np.ndarray | Tensor) -> None:
+        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        mean = rows.mean(0)
+        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
+
+    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
+        self.count.add_(count)
+        share, shift = count / self.count, mean - self.mean
+        self.mean.add_(share * shift)
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[nn.Module]:
+    """Gradients pass through the module, and none is computed for its weights."""
+    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in learning:
+        parameter.requires_grad = False
+    try:
+        yield module
+    finally:
+        for parameter in learning:
+            parameter.requires_grad = True
+
+
 # --- Experience -----------------------------------------------------------------------------------
 
 
@@ -1047,20 +1091,7 @@ def add_cloning(
     return args.rl_weight * actor_loss + args.bc_weight * cloning_loss, metrics
 
 
-# --- The harness: nothing about the method. You may stop reading. ---------------------------------
-
-FORMAT = 2  # of config.json and checkpoint.pt
-LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
-SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
-
-
-class RunError(Exception):
-    """A mistake or a failure that one line explains."""
-
-
-def say(message: str) -> None:
-    with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
-        print(message, flush=True)
+# --- What the harness asks of this script ---------------------------------------------------------
 
 
 def check_settings(args: Args, env: "Env") -> None:
@@ -1081,6 +1112,101 @@ def check_settings(args: Args, env: "Env") -> None:
     if args.goals_from_demos and (args.her == "none" or not args.demos):
         raise RunError("--goals_from_demos needs --her and --demos")
     check_lr_schedule(args.lr_schedule)
+
+
+def count_outputs(space: gym.Space) -> int:
+    return gym.spaces.flatdim(space)
+
+
+def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
+    return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
+
+
+def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """to_env_action for a batch, in torch."""
+    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
+    return lambda actions: stretch(actions.reshape(-1, *low.shape), low, high).clamp(low, high)
+
+
+def open_envs(args: Args, cleanup: ExitStack, demos: ReplayBuffer | None) -> list["TrainingEnv"]:
+    envs = [cleanup.enter_context(closing(TrainingEnv(args, i))) for i in range(args.num_envs)]
+    if args.goals_from_demos and isinstance(demos, HindsightBuffer):
+        for env in envs:
+            env.env = DemonstratedGoals(env.env, demos.last_goals)
+            env.restart()
+    return envs
+
+
+def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+    """Episode i starts from seed i."""
+    if env.is_batched:
+        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
+        return batch.play_first_episodes(policy)
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in range(args.eval_episodes):
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def describe_actor(agent: Agent, env: "Env") -> State:
+    space = env.action_space
+    head = {"kind": "squash", "key": None, "low": space.low, "high": space.high}
+    head["log_std_range"] = LOG_STD_RANGE
+    return {"networks": [describe_with_view(agent)], "heads": [head]}
+
+
+def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    outputs, size = run_network(description["networks"][0], obs), noise.shape[1]
+    log_std = outputs[:, size:].clip(*description["heads"][0]["log_std_range"])
+    return np.tanh(outputs[:, :size] + np.exp(log_std) * noise)
+
+
+def default_flags(given: State) -> State:
+    """The values of the flags that are left out, beside those that are given."""
+    defaults = {}
+    for setting in fields(Args):
+        about = setting.metadata
+        defaults[setting.name] = about.get("default", setting.default)
+        if given.get("tuned") and about.get("tuned") is not None:
+            defaults[setting.name] = about["tuned"]
+    if given.get("init_from"):  # a source that does not list this setting has V
+        defaults["value_network"] = True
+    return defaults
+
+
+# --init_from brings these with the networks that they shaped.
+SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics actor_obs".split()
+SHAPING_FLAGS += "value_network norm_obs update_norm_obs norm_reward".split()
+
+
+def kept_weights(args: Args) -> list[str]:
+    """Those that a given --alpha sets, in place of --init_from."""
+    return ["log_alpha"] if args.init_from and is_given(args, "alpha") else []
+
+
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return kept_weights(args), digest_demos(args)
+
+
+# --- The harness: nothing about the method. You may stop reading. ---------------------------------
+
+FORMAT = 2  # of config.json and checkpoint.pt
+LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
+
+
+class RunError(Exception):
+    """A mistake or a failure that one line explains."""
+
+
+def say(message: str) -> None:
+    with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
+        print(message, flush=True)
 
 
 def check_lr_schedule(schedule: Sequence[float]) -> None:
@@ -1105,37 +1231,6 @@ def check_finite_bounds(space: Box, needed_by: str) -> None:
 
 
 # Tensors and updates
-
-
-class Moments(nn.Module):
-    """A running mean and standard deviation. Calling it standardises and clips."""
-
-    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
-        super().__init__()
-        self.clip, self.floor = clip, floor
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-
-    @property
-    def std(self) -> Tensor:
-        if self.floor:
-            return self.var.sqrt().clamp(min=self.floor)
-        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
-
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
-        mean = rows.mean(0)
-        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
-
-    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
-        self.count.add_(count)
-        share, shift = count / self.count, mean - self.mean
-        self.mean.add_(share * shift)
-        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -1247,19 +1342,6 @@ def flush_denormals(optimizer: torch.optim.Optimizer) -> None:
                 moment.copy_(moment.hardshrink(1e-30))
 
 
-@contextmanager
-def frozen(module: nn.Module) -> Iterator[nn.Module]:
-    """Gradients pass through the module, and none is computed for its weights."""
-    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    for parameter in learning:
-        parameter.requires_grad = False
-    try:
-        yield module
-    finally:
-        for parameter in learning:
-            parameter.requires_grad = True
-
-
 def allocate_rows(args: Args, width: int, device: torch.device) -> Tensor:
     steps = math.ceil(min(args.buffer_size, args.total_time_steps) / args.num_envs)
     needed, memory = 4 * steps * args.num_envs * width, count_memory()
@@ -1341,19 +1423,6 @@ def describe_with_view(agent: Agent) -> State:
     return network
 
 
-def describe_actor(agent: Agent, env: "Env") -> State:
-    space = env.action_space
-    head = {"kind": "squash", "key": None, "low": space.low, "high": space.high}
-    head["log_std_range"] = LOG_STD_RANGE
-    return {"networks": [describe_with_view(agent)], "heads": [head]}
-
-
-def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    outputs, size = run_network(description["networks"][0], obs), noise.shape[1]
-    log_std = outputs[:, size:].clip(*description["heads"][0]["log_std_range"])
-    return np.tanh(outputs[:, :size] + np.exp(log_std) * noise)
-
-
 @torch.no_grad()
 def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
     rows = zip(torch.tensor(obs).split(1), torch.tensor(noise).split(1), strict=True)
@@ -1400,20 +1469,6 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
-
-
-def count_outputs(space: gym.Space) -> int:
-    return gym.spaces.flatdim(space)
-
-
-def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
-    return clip_to(space, stretch(action.reshape(space.shape), space.low, space.high))
-
-
-def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """to_env_action for a batch, in torch."""
-    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
-    return lambda actions: stretch(actions.reshape(-1, *low.shape), low, high).clamp(low, high)
 
 
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
@@ -1589,15 +1644,6 @@ class TrainingEnv(Env):
         return False
 
 
-def open_envs(args: Args, cleanup: ExitStack, demos: ReplayBuffer | None) -> list[TrainingEnv]:
-    envs = [cleanup.enter_context(closing(TrainingEnv(args, i))) for i in range(args.num_envs)]
-    if args.goals_from_demos and isinstance(demos, HindsightBuffer):
-        for env in envs:
-            env.env = DemonstratedGoals(env.env, demos.last_goals)
-            env.restart()
-    return envs
-
-
 def check_env(args: Args, env: Env) -> list[np.ndarray]:
     """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
     kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
@@ -1645,21 +1691,6 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
             if not isinstance(info, Mapping):
                 raise RunError(f"the env's step must return a dict as its info, not {info!r}")
             episodes.append(seen)
-    return episodes
-
-
-def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
-    """Episode i starts from seed i."""
-    if env.is_batched:
-        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
-        return batch.play_first_episodes(policy)
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
     return episodes
 
 
@@ -2065,15 +2096,6 @@ def find_source(flags: State) -> Path:
     return path if path.is_file() else path / "policy.pt"
 
 
-def other_inputs(args: Args) -> object:
-    """What else defines a run of this script."""
-    return kept_weights(args), digest_demos(args)
-
-
-SHAPING_FLAGS = "hidden_sizes critic_sizes activation layer_norm num_critics actor_obs".split()
-SHAPING_FLAGS += "value_network norm_obs update_norm_obs norm_reward".split()  # of --init_from
-
-
 class Definition:
     """The script, the learning settings, and the contents of the files that they name."""
 
@@ -2109,11 +2131,6 @@ def run_folder(args: Args) -> Path:
 def is_given(args: Args, name: str) -> bool:
     is_usual = getattr(args, name) == default_flags(asdict(args))[name]
     return name in args.typed or not is_usual  # type: ignore[attr-defined]
-
-
-def kept_weights(args: Args) -> list[str]:
-    """Those that a given --alpha sets, in place of --init_from."""
-    return ["log_alpha"] if args.init_from and is_given(args, "alpha") else []
 
 
 def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
@@ -2580,16 +2597,6 @@ def read_setting(setting: Field, value: object) -> object:
         raise RunError(f"--{setting.name} must be {error}, not {value!r}") from None
 
 
-def default_flags(given: State) -> State:
-    defaults = {}
-    for setting in fields(Args):
-        about = setting.metadata
-        defaults[setting.name] = about.get("default", setting.default)
-        if given.get("tuned") and about.get("tuned") is not None:
-            defaults[setting.name] = about["tuned"]
-    return defaults
-
-
 def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     """Check the given settings, and return their names.
 
@@ -2608,8 +2615,7 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
-            shaped = {"value_network": True}  # SAC's older files have V, and do not list it
-            shaped |= load(find_source(flags)).get("settings", {})
+            shaped = load(find_source(flags)).get("settings", {})
             flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):

@@ -288,6 +288,37 @@ def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Te
     return torch.from_numpy(advantages.ravel()).to(value)
 
 
+class Moments(nn.Module):
+    """A running mean and standard deviation. Calling it standardises and clips."""
+
+    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
+        super().__init__()
+        self.clip, self.floor = clip, floor
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        if self.floor:
+            return self.var.sqrt().clamp(min=self.floor)
+        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
+
+    def merge(self, samples: np.ndarray | Tensor) -> None:
+        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        mean = rows.mean(0)
+        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
+
+    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
+        self.count.add_(count)
+        share, shift = count / self.count, mean - self.mean
+        self.mean.add_(share * shift)
+        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+
+
 # --- Experience -----------------------------------------------------------------------------------
 
 
@@ -515,6 +546,84 @@ class ActorView(nn.Module):
         return nn.Sequential(self, actor) if self.sizes else actor
 
 
+# --- What the harness asks of this script ---------------------------------------------------------
+
+
+def check_settings(args: Args, env: "Env") -> None:
+    check_box(args, env.action_space)
+    check_batch(args, env)
+
+
+def count_outputs(space: gym.Space) -> int:
+    return gym.spaces.flatdim(space)
+
+
+def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
+    return clip_to(space, action)
+
+
+def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """to_env_action for a batch, in torch."""
+    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
+    return lambda actions: actions.view(-1, *low.shape).clamp(low, high)
+
+
+def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> list["TrainingEnv"]:
+    share = np.array_split(range(args.num_envs), workers)[worker].tolist()
+    return [cleanup.enter_context(closing(TrainingEnv(args, index))) for index in share]
+
+
+def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+    """Episode i starts from seed i."""
+    if env.is_batched:
+        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
+        return batch.play_first_episodes(policy)
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in range(args.eval_episodes):
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
+    return episodes
+
+
+def describe_actor(agent: Agent, env: "Env") -> State:
+    head = {"kind": "clip", "key": None, "low": env.action_space.low, "high": env.action_space.high}
+    head["log_std"] = to_numpy(agent.log_std).copy()
+    return {"networks": [describe_with_view(agent)], "heads": [head]}
+
+
+def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    mean = run_network(description["networks"][0], obs)
+    return mean + np.exp(description["heads"][0]["log_std"]) * noise
+
+
+def default_flags(given: State) -> State:
+    """The values of the flags that are left out, beside those that are given."""
+    defaults = {}
+    for setting in fields(Args):
+        about = setting.metadata
+        defaults[setting.name] = about.get("default", setting.default)
+        if given.get("tuned") and about.get("tuned") is not None:
+            defaults[setting.name] = about["tuned"]
+    return defaults
+
+
+# --init_from brings these with the networks that they shaped.
+SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "actor_obs", "norm_obs"
+
+
+def kept_weights(args: Args) -> list[str]:
+    """Those that a given --init_log_std sets, in place of --init_from."""
+    return ["log_std"] if args.init_from and is_given(args, "init_log_std") else []
+
+
+def other_inputs(args: Args) -> object:
+    """What else defines a run of this script."""
+    return kept_weights(args)
+
+
 # --- The harness: nothing about the method. You may stop reading. ---------------------------------
 
 FORMAT = 2  # of config.json and checkpoint.pt
@@ -529,11 +638,6 @@ class RunError(Exception):
 def say(message: str) -> None:
     with suppress(OSError), tqdm.external_write_mode():  # the terminal may have closed
         print(message, flush=True)
-
-
-def check_settings(args: Args, env: "Env") -> None:
-    check_box(args, env.action_space)
-    check_batch(args, env)
 
 
 def check_batch(args: Args, env: "Env") -> None:
@@ -565,37 +669,6 @@ def check_box(args: Args, space: gym.Space) -> None:
 
 
 # Tensors and updates
-
-
-class Moments(nn.Module):
-    """A running mean and standard deviation. Calling it standardises and clips."""
-
-    def __init__(self, size: int, clip: float = math.inf, floor: float = 0.0) -> None:
-        super().__init__()
-        self.clip, self.floor = clip, floor
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(size, dtype=torch.float64))
-
-    @property
-    def std(self) -> Tensor:
-        if self.floor:
-            return self.var.sqrt().clamp(min=self.floor)
-        return torch.where(self.var < 1e-14, 1, self.var.sqrt())  # constants stay unscaled
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
-
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
-        mean = rows.mean(0)
-        self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
-
-    def merge_moments(self, count: int, mean: Tensor, var: Tensor) -> None:
-        self.count.add_(count)
-        share, shift = count / self.count, mean - self.mean
-        self.mean.add_(share * shift)
-        self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -719,17 +792,6 @@ def describe_with_view(agent: Agent) -> State:
     return network
 
 
-def describe_actor(agent: Agent, env: "Env") -> State:
-    head = {"kind": "clip", "key": None, "low": env.action_space.low, "high": env.action_space.high}
-    head["log_std"] = to_numpy(agent.log_std).copy()
-    return {"networks": [describe_with_view(agent)], "heads": [head]}
-
-
-def act_in_numpy(description: State, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    mean = run_network(description["networks"][0], obs)
-    return mean + np.exp(description["heads"][0]["log_std"]) * noise
-
-
 @torch.no_grad()
 def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
     rows = zip(torch.tensor(obs).split(1), torch.tensor(noise).split(1), strict=True)
@@ -776,20 +838,6 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module and not is_plain:  # it may be in the user's own code
             traceback.print_exc()
         raise RunError(f"cannot make --env_id {args.env_id}: {cause}") from error
-
-
-def count_outputs(space: gym.Space) -> int:
-    return gym.spaces.flatdim(space)
-
-
-def to_env_action(space: Box, action: np.ndarray) -> np.ndarray:
-    return clip_to(space, action)
-
-
-def batch_decoder(space: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """to_env_action for a batch, in torch."""
-    low, high = torch.tensor(np.array([space.low, space.high]), device=device).float()
-    return lambda actions: actions.view(-1, *low.shape).clamp(low, high)
 
 
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
@@ -965,11 +1013,6 @@ class TrainingEnv(Env):
         return False
 
 
-def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> list[TrainingEnv]:
-    share = np.array_split(range(args.num_envs), workers)[worker].tolist()
-    return [cleanup.enter_context(closing(TrainingEnv(args, index))) for index in share]
-
-
 def save_envs(envs: list[TrainingEnv]) -> list[State]:
     return [env.state_dict() for env in envs]
 
@@ -1026,21 +1069,6 @@ def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], fl
             if not isinstance(info, Mapping):
                 raise RunError(f"the env's step must return a dict as its info, not {info!r}")
             episodes.append(seen)
-    return episodes
-
-
-def play_evaluation(args: Args, env: Env, policy: Policy) -> list[Episode]:
-    """Episode i starts from seed i."""
-    if env.is_batched:
-        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
-        return batch.play_first_episodes(policy)
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
     return episodes
 
 
@@ -1528,15 +1556,6 @@ def find_source(flags: State) -> Path:
     return path if path.is_file() else path / "policy.pt"
 
 
-def other_inputs(args: Args) -> object:
-    """What else defines a run of this script."""
-    return kept_weights(args)
-
-
-# --init_from brings these with the networks that they shaped.
-SHAPING_FLAGS = "hidden_sizes", "critic_sizes", "activation", "actor_obs", "norm_obs"
-
-
 class Definition:
     """The script, the learning settings, and the contents of the files that they name."""
 
@@ -1572,11 +1591,6 @@ def run_folder(args: Args) -> Path:
 def is_given(args: Args, name: str) -> bool:
     is_usual = getattr(args, name) == default_flags(asdict(args))[name]
     return name in args.typed or not is_usual  # type: ignore[attr-defined]
-
-
-def kept_weights(args: Args) -> list[str]:
-    """Those that a given --init_log_std sets, in place of --init_from."""
-    return ["log_std"] if args.init_from and is_given(args, "init_log_std") else []
 
 
 def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
@@ -2043,16 +2057,6 @@ def read_setting(setting: Field, value: object) -> object:
         raise RunError(f"--{setting.name} must be {error}, not {value!r}") from None
 
 
-def default_flags(given: State) -> State:
-    defaults = {}
-    for setting in fields(Args):
-        about = setting.metadata
-        defaults[setting.name] = about.get("default", setting.default)
-        if given.get("tuned") and about.get("tuned") is not None:
-            defaults[setting.name] = about["tuned"]
-    return defaults
-
-
 def read_settings(args: Args, typed: list[str] | None) -> list[str]:
     """Check the given settings, and return their names.
 
@@ -2071,8 +2075,7 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             typed = typed + stored.get("typed", [])
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
-            shaped = {"value_network": True}  # SAC's older files have V, and do not list it
-            shaped |= load(find_source(flags)).get("settings", {})
+            shaped = load(find_source(flags)).get("settings", {})
             flags = {name: shaped[name] for name in SHAPING_FLAGS if name in shaped} | flags
     flags = default_flags(flags) | flags
     for setting in fields(args):

@@ -1,44 +1,65 @@
 """Copy the shared definitions of one script into the others: make sync FROM=sac.py
 
-There is no master file. A top-level name has the same text in every script that defines it, but for
-those listed here. A helper or an import that a copied definition needs comes along with it.
+There is no master file. Below the harness line, a name has one text in every script that defines
+it. Above the line too, but for the names listed here. A helper or an import that a copied
+definition needs comes along with it.
 """
 
 import ast
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-FAMILIES = [{"spo_continuous.py", "ppo_continuous.py"}, {"sac.py", "td3.py"}, {"ars.py"}]
-SCRIPTS = sorted(set().union(*FAMILIES))
-OWN = {
-    *("ALGORITHM", "Args", "Agent", "Batch", "compute_loss", "critic_loss", "actor_loss"),
-    *("Collector", "Learner", "train", "check_settings", "describe_actor", "act_in_numpy"),
-    *("count_outputs", "to_env_action", "batch_decoder", "other_inputs", "SHAPING_FLAGS"),
+HARNESS_LINE = "# --- The harness"
+ON_POLICY = frozenset(["spo_continuous.py", "ppo_continuous.py"])
+OFF_POLICY = frozenset(["sac.py", "td3.py"])
+SCRIPTS = sorted({*ON_POLICY, *OFF_POLICY, "ars.py"})
+
+# Of a class that is listed, the family still shares each member that is not.
+DIFFER_IN_A_FAMILY = {
+    ON_POLICY: """
+        ALGORITHM Args Args.learning_rate Agent Agent.__init__ Agent.distribution Agent.act Batch
+        Batch.value compute_loss Learner Learner.__init__ Learner.prepare Learner.estimate
+        Learner.update train check_settings count_outputs to_env_action batch_decoder
+        play_evaluation describe_actor act_in_numpy SHAPING_FLAGS
+    """.split(),
+    OFF_POLICY: """
+        ALGORITHM Args Args.num_critics Args.policy_delay Args.pre_tanh_reg Args.lr_schedule Agent
+        Agent.__init__ Agent.act critic_loss actor_loss compute_loss Collector Collector.__init__
+        Collector.draw_noise Collector.state_dict Collector.load_state_dict Learner Learner.__init__
+        Learner.gradient_step check_settings describe_actor act_in_numpy default_flags SHAPING_FLAGS
+        kept_weights other_inputs
+    """.split(),
 }
-SHARED_IN_A_FAMILY = {
-    *("flag", "default_flags", "mlp", "value_loss", "play", "open_envs", "kept_weights"),
-    "BatchCollector",
-}
-OWN_IN_SOME = {
-    "play_evaluation": {"ppo_continuous.py", "ars.py"},
-    "load_initial_weights": {"td3.py"},
-}
+DIFFER_BETWEEN_FAMILIES = """
+    mlp value_loss BatchCollector open_envs play
+""".split()
 
 
 def is_shared(name: str, first: str, second: str) -> bool:
-    if name in OWN or OWN_IN_SOME.get(name, set()) & {first, second}:
-        return False
-    return name not in SHARED_IN_A_FAMILY or any({first, second} <= each for each in FAMILIES)
+    family = frozenset([first, second])
+    if family in DIFFER_IN_A_FAMILY:
+        return name not in DIFFER_IN_A_FAMILY[family]
+    owner = name.partition(".")[0]
+    listed = [DIFFER_BETWEEN_FAMILIES, *DIFFER_IN_A_FAMILY.values()]
+    return not any(owner in names for names in listed)
 
 
-def spans(source: str) -> dict[str, slice]:
-    """The lines of each top-level function, class and constant, in the order of the file."""
-    found: dict[str, slice] = {}
-    for node in ast.parse(source).body:
+def named_lines(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, slice]]:
+    for node in body:
         target = getattr(node, "targets", [getattr(node, "target", None)])[0]
         if name := getattr(node, "name", None) or getattr(target, "id", None):
             start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
-            found[name] = slice(found[name].start if name in found else start, node.end_lineno)
+            yield prefix + name, slice(start, node.end_lineno)
+            if isinstance(node, ast.ClassDef):
+                yield from named_lines(node.body, f"{name}.")
+
+
+def spans(source: str) -> dict[str, slice]:
+    """The lines of each function, constant, class and Class.member, in the order of the file."""
+    found: dict[str, slice] = {}
+    for name, span in named_lines(ast.parse(source).body):
+        found[name] = slice(found.get(name, span).start, span.stop)  # a constant may grow by +=
     return found
 
 
@@ -73,20 +94,25 @@ def splice(source: str, span: slice, text: str) -> str:
 def synced(sources: dict[str, str], origin: str, script: str) -> str:
     """The text of `script`, with the definitions that it shares with `origin` taken from there."""
     theirs, text = definitions(sources[origin]), sources[script]
-    needed = set[str]()
-    for name, ours in definitions(text).items():
-        if name in theirs and theirs[name] != ours and is_shared(name, origin, script):
+    ours = definitions(text)
+    for name in theirs:  # a class comes before its members
+        if name in ours and ours[name] != theirs[name] and is_shared(name, origin, script):
             text = splice(text, spans(text)[name], theirs[name])
-            needed |= names_used(theirs[name]) - names_used(ours)
-    order = list(theirs)
-    while missing := (needed & theirs.keys()) - spans(text).keys() - OWN:
+            ours = definitions(text)
+
+    used_before = names_used(sources[script])
+    order = [name for name in theirs if "." not in name]
+    while missing := (names_used(text) - used_before - spans(text).keys()) & theirs.keys():
         name, places = min(missing, key=order.index), spans(text)
         before = [each for each in order[: order.index(name)] if each in places][-1]
         end = places[before].stop
         text = splice(text, slice(end, end), f"\n\n{theirs[name]}")
-        needed |= names_used(theirs[name])
-    for name in (needed & imports(sources[origin]).keys()) - imports(text).keys():
-        text = text.replace("\nimport ", f"\n{imports(sources[origin])[name]}import ", 1)
+    lacking = names_used(text) - imports(text).keys()
+    for name, statement in imports(sources[origin]).items():
+        if name in lacking and name not in used_before:
+            is_standard = statement.split()[1].partition(".")[0] in sys.stdlib_module_names
+            first = "import argparse\n" if is_standard else "import gymnasium as gym\n"
+            text = text.replace(first, statement + first, 1)
     return text
 
 
