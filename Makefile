@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint sync
+.PHONY: run test lint sync gpu
 
 # An easy task. If that run is already in runs/, this reports it, or finishes it.
 run: .venv/installed
@@ -17,11 +17,16 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# make sync FROM=sac.py copies that script's shared definitions into the other four.
+# It installs nothing, so that it runs where there is no network.
+gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py
+
+# make sync FROM=sac.py copies that script's shared definitions into the other four, and seals all.
 sync: .venv/installed-dev
 	$(BIN)/python devtools/sync.py $(FROM)
 	$(BIN)/ruff check --quiet --select I,F401 --fix *.py
 	$(BIN)/ruff format --quiet *.py
+	$(BIN)/python -m devtools.seal
 
 # A torch that is already in .venv stays, so another build of it can be put there first.
 .venv/installed: pyproject.toml

@@ -69,6 +69,7 @@ from tqdm import tqdm
 ALGORITHM = "ars"
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
+Rows = np.ndarray | Tensor  # a batched simulator's stay on the device
 
 # --- Settings -------------------------------------------------------------------------------------
 
@@ -142,6 +143,7 @@ class Args:
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
     num_workers: int | None = flag(None, "processes that step envs; unset: one a core", high=1024)
 
+    num_envs, tf32 = 1, False  # no flags of ARS, but the harness asks
     typed: InitVar[list[str] | None] = None  # the names of the settings that the user gave
 
     def __post_init__(self, typed: list[str] | None) -> None:
@@ -243,8 +245,8 @@ class Moments(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
 
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+    def merge(self, samples: Rows) -> None:
+        rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).to(self.mean, copy=True)
         mean = rows.mean(0)
         self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
 
@@ -401,7 +403,7 @@ def train(args: Args) -> State:
     with ExitStack() as cleanup:
         workers = Workers(args, cleanup, 2 * args.num_directions * args.num_experts)
         has_gate = args.num_experts > 1  # which alone has a gradient step for a GPU
-        run = Run(args, cleanup, set_up_torch(replace(args, cuda=args.cuda and has_gate)))
+        run = Run(args, cleanup, set_up_torch(replace(args, cuda=args.cuda and has_gate), cleanup))
         agent = Agent(args, run.env)
         collector = Collector(args, workers)
         gate = GateLearner(agent.gate, run.device) if agent.gate else None
@@ -602,16 +604,9 @@ def repeats(env: "Env", episode: State) -> bool:
     return env.score == episode["score"]
 
 
-def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+def play_evaluation(run: "Run", env: "Env", policy: "Policy") -> list["Episode"]:
     """Episode i starts from seed i."""
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
-    return episodes
+    return run.parts["collector"].workers.evaluate(run, env, policy)
 
 
 def describe_actor(agent: Agent, env: "Env") -> State:
@@ -695,6 +690,7 @@ def other_inputs(args: Args) -> object:
 
 FORMAT = 2  # of config.json and checkpoint.pt
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+MOST_LOGGED = 256  # envs of a batch: their episodes tell as much as those of thousands
 SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
 
 
@@ -730,6 +726,11 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def send(array: Rows, device: torch.device) -> Tensor:
+    """To a device, without waiting for the work that a GPU has queued."""
+    return torch.as_tensor(array).to(device, non_blocking=device.type == "cuda")
+
+
 def interpolate(schedule: Sequence[float], progress: float) -> float:
     """A schedule's values are spread evenly over the run, and joined by straight lines."""
     return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
@@ -745,12 +746,13 @@ def stretch(unit: Array, low: Array, high: Array) -> Array:
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary = {}
+    summary = []
     for tag in history[0]:
         values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary[tag] = reduce().item()
-    return summary
+        summary.append(reduce())
+    together = torch.stack([send(number, summary[0].device) for number in summary])
+    return dict(zip(history[0], together.tolist(), strict=True))
 
 
 # Policies, from observations and noise to actions. A plain actor is described as arrays, which a
@@ -841,6 +843,23 @@ def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
     return np.minimum(above_low, space.high, dtype=space.dtype)
 
 
+def find_holder(info: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """`info` or the dict inside it that has the key, as Isaac Lab's "log" does. Else nothing."""
+    if key in info:
+        return info
+    inner = (find_holder(part, key) for part in info.values() if isinstance(part, Mapping))
+    return next(filter(None, inner), {})
+
+
+def as_numbers(values: Any, count: int, name: str) -> Tensor:
+    """One for each of `count` envs, from an array of any kind. A lone number stands for all."""
+    try:
+        numbers = values if isinstance(values, Tensor) else torch.tensor(np.array(values, float))
+        return numbers.reshape(-1).expand(count)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RunError(f"the env's {name} must be one number for each env: {error}") from error
+
+
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
@@ -892,8 +911,8 @@ class Env:
         """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
         for key in *self.args.log_info, *SUCCESS_KEYS:
-            with suppress(KeyError, TypeError, ValueError):
-                numbers[key] = float(np.asarray(self.info[key]).item())
+            if (value := find_holder(self.info or {}, key).get(key)) is not None:
+                numbers[key] = as_numbers(value, 1, f"info[{key!r}]").double().item()
         return numbers
 
     def get_state(self) -> list[Any]:
@@ -944,13 +963,13 @@ class Episode(NamedTuple):
     info: dict[str, float]
 
 
-def check_env(args: Args, env: Env) -> list[np.ndarray]:
-    """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
+def check_env(env: Env) -> None:
+    """Refuse an env that breaks Gymnasium's contract."""
     kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
     if kinds & {"NormalizeObservation", "NormalizeReward"}:
         raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
     if env.is_batched:
-        return []
+        return
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
@@ -965,38 +984,51 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
     if np.size(outcome[1]) != 1:
         raise RunError("the env's reward must be one number")
 
+
+def first_steps(env: Env, seed: int) -> list[list[float]]:
+    """Each observation with its reward, always after the same actions."""
+    env.reset(seed)
+    seen, ended, rng = [[*env.obs, 0.0]], False, np.random.default_rng(0)
+    # Five steps, but an env may give its first info as late as the episode's end.
+    while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
+        obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
+        seen.append([*obs, reward])
+    if not isinstance(info, Mapping):
+        raise RunError(f"the env's step must return a dict as its info, not {info!r}")
+    env.read_info()
+    return seen
+
+
+def try_seeds(args: Args, play: Callable[[Env, int], list[Any]]) -> tuple[list[Any], bool]:
+    """An env's first steps, and whether it gives them again from the same seed."""
+
+    def on_a_new_env(*seeds: int) -> list[Any]:
+        with closing(Env(args, args.eval_episodes)) as env:
+            return [play(env, seed) for seed in seeds]
+
+    first, again = on_a_new_env(2**31, 2**31)
     # A curriculum changes an env's second episode too, but a new env then follows its seed.
-    first, again = first_steps(args, [2**31, 2**31])
-    if first != again and (
-        first_steps(args, [2**31]) != [first] or first_steps(args, [2**31 + 1]) == [first]
-    ):
+    if first != again and (on_a_new_env(2**31) != [first] or on_a_new_env(2**31 + 1) == [first]):
         say(
             f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
             "resume exactly: draw from self.np_random, after super().reset(seed=seed)."
         )
-    return [np.array(obs, np.float32) for obs, _ in first]
+    return first, first == again
 
 
-def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], float]]]:
-    """Observations and rewards of a new env, from each seed in turn, with the same actions."""
-    episodes = []
-    with closing(Env(args)) as env:
-        for seed in seeds:
-            env.reset(seed)
-            seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
-            # Five steps, but an env may give its first info as late as the episode's end.
-            while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
-                obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
-                seen.append((obs.tolist(), reward))
-            if not isinstance(info, Mapping):
-                raise RunError(f"the env's step must return a dict as its info, not {info!r}")
-            episodes.append(seen)
+def play_episodes(env: Env, policy: Policy, seeds: Iterable[int]) -> list[Episode]:
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in seeds:
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
     return episodes
 
 
-def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
-    """What is measured of each episode, by name."""
-    episodes = play_evaluation(args, env, policy)
+def measure(args: Args, episodes: list[Episode]) -> dict[str, list[float]]:
+    """What an evaluation logs of each episode, by name."""
     measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
     told = [[each.info[key] for key in SUCCESS_KEYS if key in each.info] for each in episodes]
     if any(told):  # then silence is a failure
@@ -1054,6 +1086,15 @@ class Workers:
                     raise RunError(f"a worker process died with exit code {process.exitcode}")
         return results
 
+    def evaluate(self, run: "Run", env: Env, policy: Policy) -> list[Episode]:
+        """Episodes that may depend on those before are played in turn, on `env`."""
+        seeds = range(run.args.eval_episodes)
+        if not self.processes or env.stateful or not run.episodes_repeat or env is run.env:
+            return play_episodes(env, policy, seeds)
+        shares = np.array_split(seeds, min(self.shares, len(seeds)))
+        jobs = [(policy, share.tolist()) for share in shares]
+        return [episode for share in self.map(play_episodes, jobs) for episode in share]
+
     def close(self) -> None:
         for process in self.processes.values():
             if process.pid and process.is_alive():
@@ -1085,10 +1126,12 @@ def serve(args: Args, pipe: multiprocessing.connection.Connection, number: int, 
     seed_globals(args.seed, number + 1)
     with ExitStack() as cleanup:
         own_envs = cache(partial(open_envs, args, cleanup, number, count))  # at the first job
+        evaluation_env = cache(lambda: cleanup.enter_context(closing(Env(args))))
         while True:
             function, job = pickle.loads(pipe.recv_bytes())
             try:
-                result = function(own_envs(), *job)
+                envs = evaluation_env() if function is play_episodes else own_envs()
+                result = function(envs, *job)
             except RunError as error:
                 result = error
             pipe.send_bytes(pickle.dumps(result, protocol=5))
@@ -1134,8 +1177,15 @@ def seed_globals(seed: int, process: int) -> None:
     random.seed(derive_seed(seed, 2**31 + 1, process))
 
 
-def set_up_torch(args: Args) -> torch.device:
+def switch(cleanup: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set one of torch's process-wide switches, until the run ends."""
+    cleanup.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def set_up_torch(args: Args, cleanup: ExitStack) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
     if os.environ.get("MUJOCO_GL", "").lower() == "osmesa":  # whose LLVM clashes with Triton's
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
@@ -1143,15 +1193,17 @@ def set_up_torch(args: Args) -> torch.device:
     torch.empty(30 * 2**20, dtype=torch.uint8)
     if not (args.cuda and torch.cuda.is_available()):
         # Before each step, optimisers ask the GPU whether it records a graph, which starts CUDA.
-        torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda _: None  # type: ignore
+        question = "_accelerator_graph_capture_health_check"
+        switch(cleanup, torch.optim.Optimizer, question, lambda _: None)
         return torch.device("cpu")
-    with suppress(AttributeError):  # since torch 2.14, some products need a C compiler without this
-        torch.backends.python_native.triton.enabled = False  # type: ignore[attr-defined]
+    if native := getattr(torch.backends, "python_native", None):  # torch 2.14's needs a C compiler
+        switch(cleanup, native.triton, "enabled", False)
+    switch(cleanup, torch.backends.cuda.matmul, "allow_tf32", args.tf32)
     if args.torch_deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS reads once
+        switch(cleanup, torch.utils.deterministic, "fill_uninitialized_memory", False)
+        cleanup.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         torch.ones(1, device="cuda").sum().item()
     except RuntimeError as error:  # such as a build of torch that has no kernels for this card
@@ -1550,7 +1602,12 @@ class Run:
         seed_globals(args.seed, 0)
         self.env = cleanup.enter_context(closing(Env(args, args.eval_episodes)))
         check_settings(args, self.env)
-        self.recent_obs = deque(check_env(args, self.env), maxlen=64)
+        check_env(self.env)
+        self.recent_obs: deque[np.ndarray] = deque(maxlen=64)
+        if not self.env.is_batched:  # open_batch tries those
+            steps, self.episodes_repeat = try_seeds(args, first_steps)
+            self.recent_obs.extend(np.array(steps, np.float32)[:, :-1])
+        self.checks: list[Callable[[], None]] = []  # which must pass before anything is saved
         self.parts: State = {}
         self.config: State = {}
         self.result: State = {}
@@ -1629,7 +1686,7 @@ class Run:
             self.stop()
 
     def advance(
-        self, steps: int, obs: np.ndarray, episodes: list[Episode], metrics: State, warm_up: bool
+        self, steps: int, obs: Rows, episodes: list[Episode], metrics: State, warm_up: bool
     ) -> None:
         """Count and log the steps that were just learned from, at the end of a `changing` block."""
         for tag, value in metrics.items():
@@ -1651,8 +1708,12 @@ class Run:
         if metrics:
             speed = progress.steady_steps / progress.steady_seconds
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
-        rows = obs.reshape(-1, self.env.obs_size)
-        self.recent_obs.extend(rows[:: len(rows) // 64 + 1].copy())
+        if metrics or isinstance(obs, np.ndarray):  # a GPU is waited for only with the metrics
+            rows = obs.reshape(-1, self.env.obs_size)
+            sample = rows[:: len(rows) // 64 + 1]
+            self.recent_obs.extend(
+                (to_numpy(sample) if isinstance(sample, Tensor) else sample).copy()
+            )
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -1681,10 +1742,11 @@ class Run:
             if self.definition.env_is_unchanged():
                 env = stack.enter_context(closing(Env(args, args.eval_episodes)))
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
-            measured = evaluate(args, env, self.policy(self.parts["agent"]))
+            measured = measure(args, play_evaluation(self, env, self.policy(self.parts["agent"])))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}
         mean, std = means["eval/episodic_return"], float(np.std(measured["episodic_return"]))
         with self.changing():
+            self.check()
             self.curves.log(means, self.steps)
             is_best = all(mean > earlier for _, earlier, _ in evaluations)
             evaluations.append((self.steps, mean, std))
@@ -1693,6 +1755,12 @@ class Run:
                 self.save_policy("best_policy.pt")
             if args.keep_policies:
                 self.save_policy(f"policies/step_{self.steps}.pt")
+
+    def check(self) -> None:
+        if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        for check in self.checks:
+            check()
 
     def save_policy(self, name: str) -> None:
         args, agent, evaluations = self.args, self.parts["agent"], self.progress.evaluations
@@ -1711,8 +1779,7 @@ class Run:
     def save_checkpoint(self, message: str = "") -> None:
         start, every = time.perf_counter(), self.args.checkpoint_secs
         with self.changing():
-            if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
-                raise RunError("the weights are NaN or infinite: try a lower learning rate")
+            self.check()
             if every:
                 events = self.folder.glob(EVENT_FILES)
                 self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
@@ -1832,6 +1899,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
             flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
+            if "cuda_graphs" not in typed:  # its default is this script's, not the earlier one's
+                flags.pop("cuda_graphs", None)
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
             shaped = load(find_source(flags)).get("settings", {})

@@ -39,12 +39,12 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise, product, zip_longest
 from pathlib import Path
-from types import UnionType
+from types import FrameType, UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_origin
 
 if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
@@ -66,12 +66,17 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "sac"
+SEAL = "a906a1c4657ed220"  # the digest of this file's text, as it was released
+IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
+Rows = np.ndarray | Tensor  # a batched simulator's stay on the device
 
 # --- Settings -------------------------------------------------------------------------------------
 
@@ -161,7 +166,9 @@ class Args:
     track: bool = flag(False, "mirror the curves to Weights & Biases")
 
     cuda: bool = flag(True, "keep the buffer and update on the GPU, if any", group="machine")
-    cuda_graphs: bool = flag(False, "record the update once as a CUDA graph, and replay it")
+    cuda_graphs: bool = flag(not IS_EDITED, "record the GPU's work once, and replay it")
+    tf32: bool = flag(False, "on a GPU, multiply faster, with 10 bits of mantissa")
+    compile: bool = flag(False, "run torch.compile on the loss; it needs a C++ compiler")
     torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
 
@@ -370,8 +377,8 @@ class Moments(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
 
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+    def merge(self, samples: Rows) -> None:
+        rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).to(self.mean, copy=True)
         mean = rows.mean(0)
         self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
 
@@ -398,8 +405,11 @@ def frozen(module: nn.Module) -> Iterator[nn.Module]:
 # --- Experience -----------------------------------------------------------------------------------
 
 
-Selection = np.ndarray | slice
-ALL = slice(None)
+def side_by_side(*columns: Rows) -> Tensor:
+    """One row for each env, on the device of the first column."""
+    if isinstance(columns[0], Tensor):
+        return torch.column_stack([send(column, columns[0].device) for column in columns])
+    return torch.from_numpy(np.column_stack(columns))
 
 
 class ReplayBuffer:
@@ -415,15 +425,21 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
-    def add(self, *columns: np.ndarray, envs: Selection = ALL) -> None:
-        """One step of these envs, from a row for every env in the order of Transitions' fields."""
-        rows = torch.from_numpy(np.column_stack(columns).astype(np.float32)[envs])
-        start = self.added % len(self.rows)
-        room = len(self.rows) - start
-        self.rows[start : start + len(rows)] = rows[:room]
-        if len(rows) > room:
-            self.rows[: len(rows) - room] = rows[room:]
+    def add(self, *columns: Rows, is_real: np.ndarray | None = None) -> None:
+        """One step of every env, in the order of Transitions' fields."""
+        rows = side_by_side(*columns).float()
+        rows = rows if is_real is None else select(rows, is_real)
+        self.write(self.added, rows)
         self.added += len(rows)
+
+    def write(self, number: int, rows: Tensor) -> None:
+        """From the place of the row that was added as `number`, round the end if need be."""
+        start = number % len(self.rows)
+        room = len(self.rows) - start
+        if len(rows) > room:
+            self.write(0, rows[room:])
+            rows = rows[:room]
+        self.rows[start : start + len(rows)].copy_(rows, non_blocking=True)
 
     def end_episode(self, index: int, length: int, score: float) -> None:
         """The latest step of env `index` has ended its episode. Only options need to know."""
@@ -453,10 +469,10 @@ class ReplayBuffer:
 class Steps(NamedTuple):
     """One step of every env, as arrays [envs, ...]."""
 
-    is_real: Selection  # all but those of a batched env that only reset in this step
-    obs: np.ndarray
-    actions: np.ndarray
-    next_obs: np.ndarray
+    is_real: np.ndarray  # False for an env of a batch that only reset in this step
+    obs: Rows
+    actions: Rows
+    next_obs: Rows
     rewards: np.ndarray
     terminated: np.ndarray
     ended: np.ndarray  # terminated, or cut by a time limit
@@ -465,29 +481,40 @@ class Steps(NamedTuple):
 class Collector:
     """Steps the envs. That costs far less than an update, so they stay in this process."""
 
+    device = torch.device("cpu")  # of the noise
+
     def __init__(
-        self, args: Args, agent: Agent, buffer: ReplayBuffer, envs: list["TrainingEnv"]
+        self, args: Args, run: "Run", agent: Agent, buffer: ReplayBuffer, envs: list["TrainingEnv"]
     ) -> None:
-        self.args, self.policy, self.buffer, self.envs = args, LivePolicy(agent), buffer, envs
+        self.args, self.buffer, self.envs = args, buffer, envs
+        self.policy, self.queue = LivePolicy(run, agent), QueuedActions(run.device)
         self.shape = args.num_envs, buffer.widths[1]  # of a step's actions
 
-    def draw_noise(self) -> np.ndarray:
-        return torch.randn(self.shape).numpy()
+    def draw_noise(self) -> Tensor:
+        return torch.randn(self.shape, device=self.device)
 
-    def draw_actions(self) -> np.ndarray:
-        return 2 * torch.rand(self.shape).numpy() - 1
+    def draw_actions(self) -> Tensor:
+        return 2 * torch.rand(self.shape, device=self.device) - 1
 
-    def step(self, warm_up: bool) -> tuple[list[Steps], list["Episode"]]:
+    def queue_actions(self) -> None:
+        """Have the agent choose the next step's actions, if it has not yet."""
+        if self.envs and self.queue.actions is None:
+            obs = torch.from_numpy(np.array([env.obs for env in self.envs]))
+            self.queue.put(self.policy(obs, self.draw_noise()))
+
+    def step(self, warm_up: bool) -> tuple[Steps, list["Episode"]]:
         """Step every env. It returns the steps to store, and the episodes that ended."""
-        obs = np.array([env.obs for env in self.envs])
-        actions = self.draw_actions() if warm_up else self.policy(obs, self.draw_noise())
-        outcomes, episodes = [], []
+        if not warm_up:
+            self.queue_actions()
+        actions = self.draw_actions().numpy() if warm_up else self.queue.fetch()
+        obs, outcomes, episodes = np.array([env.obs for env in self.envs]), [], []
         for env, action in zip(self.envs, actions, strict=True):
             next_obs, reward, terminated, ended, info = env.step(action)
             outcomes.append((next_obs, reward, terminated, ended))
             if ended:
                 episodes.append(env.next_episode())
-        return [Steps(ALL, obs, actions, *map(np.array, zip(*outcomes, strict=True)))], episodes
+        columns = [np.array(column) for column in zip(*outcomes, strict=True)]
+        return Steps(np.ones(len(obs), bool), obs, actions, *columns), episodes
 
     def store(self, steps: Steps, episodes: list["Episode"]) -> None:
         self.buffer.add(steps.obs, steps.next_obs, steps.actions, steps.rewards, steps.terminated)
@@ -495,12 +522,14 @@ class Collector:
             self.buffer.end_episode(index, episode.length, episode.score)
 
     def state_dict(self) -> State:
-        return {"envs": [env.state_dict() for env in self.envs]}
+        return {"envs": [env.state_dict() for env in self.envs], "queued": self.queue.actions}
 
     def load_state_dict(self, state: State) -> None:
+        self.queue.actions = state.get("queued")
         for env, saved in zip(self.envs, state["envs"], strict=True):
             if not env.load_state_dict(saved):  # an episode that cannot be replayed has ended
                 self.buffer.end_episode(env.index, saved["length"], -math.inf)
+                self.queue.actions = None
 
 
 # --- The update -----------------------------------------------------------------------------------
@@ -516,7 +545,7 @@ class Learner:
     """Improves the agent on batches from the buffer."""
 
     def __init__(
-        self, args: Args, agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
+        self, args: Args, run: "Run", agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
     ) -> None:
         self.args, self.agent, self.buffer, self.demos = args, agent, buffer, demos
         self.value = list(agent.value.parameters()) if args.value_network else []
@@ -530,7 +559,9 @@ class Learner:
         self.rates = [args.learning_rate if rate is None else rate for rate in given]
         self.move_targets = get_ema_multi_avg_fn(1 - args.tau)
         steps = [partial(self.gradient_step, with_actor) for with_actor in (False, True)]
-        self.steps = [as_graph(args, buffer.rows.device, step) for step in steps]
+        self.steps = [as_graph(run, self, step) for step in steps]
+        self.compute_loss = compiled(run, compute_loss)
+        self.factor = math.nan  # on the rates, as they were last set
         self.latest: dict[str, Tensor] = {}
 
     def gradient_step(self, with_actor: bool, rows: Tensor) -> dict[str, Tensor]:
@@ -538,7 +569,7 @@ class Learner:
         batch = self.buffer.unpack(rows, agent.obs_moments)
         if agent.return_moments:  # --norm_reward
             batch = batch._replace(reward=batch.reward / agent.return_moments.std.float())
-        loss, metrics = compute_loss(args, agent, batch, with_actor)
+        loss, metrics = self.compute_loss(args, agent, batch, with_actor)
         self.optimizer.zero_grad()
         loss.backward()  # once, before anything steps
         for weights in self.value:  # without a loss, under --delay_value, momentum still moves V
@@ -557,11 +588,13 @@ class Learner:
         self.optimizer.step()
 
     def update(self, before: int, after: int) -> dict[str, float]:
-        """Make the updates that fall due between two steps. Every 100 steps, report on them."""
+        """Make the updates that fall due between two steps. Now and then, report on them."""
         args = self.args
         factor = interpolate(args.lr_schedule, before / args.total_time_steps)
-        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-            group["lr"].fill_(rate * factor)
+        if factor != self.factor:
+            self.factor = factor
+            for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+                group["lr"].fill_(rate * factor)
         for count in range(updates_due(args, before), updates_due(args, after)):
             rows = self.buffer.sample(args.batch_size)
             if self.demos:
@@ -570,8 +603,9 @@ class Learner:
             self.latest |= self.steps[with_actor](rows)
         if not self.latest:
             return {}
-        loss = self.latest["losses/total"]  # to read it from a GPU at every step would be slow
-        if after // 100 == before // 100 and not (loss.is_cpu and not math.isfinite(loss)):
+        loss, period = self.latest["losses/total"], max(100, 10 * args.num_envs)
+        has_diverged = loss.is_cpu and not math.isfinite(loss)  # to ask a GPU would be a wait
+        if after // period == before // period and not has_diverged:
             return {}
         flush_denormals(self.optimizer)
         return summarise([self.latest]) | {"charts/learning_rate": self.rates[1] * factor}
@@ -588,7 +622,7 @@ def train(args: Args) -> State:
     """Train to the end of the budget, and return what result.json holds."""
     args = replace(args)  # checks any setting that was changed after Args(...)
     with ExitStack() as cleanup:
-        run = Run(args, cleanup, set_up_torch(args))
+        run = Run(args, cleanup, set_up_torch(args, cleanup))
         share_cores(cleanup)
         speed_up_products(args, run)
         agent = Agent(args, run.env).to(run.device)
@@ -597,20 +631,20 @@ def train(args: Args) -> State:
         demos = load_demos(args, run.env, buffer) if args.demos else None
         collector = choose_collector(args, run, agent, buffer, demos)
         normalisers = Normalisers(args, agent, buffer, demos)
-        learner = Learner(args, agent, buffer, demos)
+        learner = Learner(args, run, agent, buffer, demos)
         parts = {"buffer": buffer, "collector": collector, "normalisers": normalisers}
         run.start(agent=agent, learner=learner, **parts)
 
         while run.goes_on(args.num_envs):
             warm_up = run.steps < args.learning_starts
-            played, episodes = collector.step(warm_up)
+            steps, episodes = collector.step(warm_up)
             with run.changing():  # a stop waits for the end of this block
-                for steps in played:
-                    collector.store(steps, episodes)
-                    normalisers.see(steps, warm_up)
+                collector.store(steps, episodes)
+                normalisers.see(steps, warm_up)
+                if run.device.type == "cuda" and not warm_up:
+                    collector.queue_actions()  # first, so that the envs step while the GPU updates
                 metrics = learner.update(run.steps, run.steps + args.num_envs)
-                obs = np.array([steps.obs for steps in played])
-                run.advance(args.num_envs, obs, episodes, metrics, warm_up)
+                run.advance(args.num_envs, steps.obs, episodes, metrics, warm_up)
         return run.finish()
 
 
@@ -627,32 +661,26 @@ def choose_collector(
     args: Args, run: "Run", agent: Agent, buffer: ReplayBuffer, demos: ReplayBuffer | None
 ) -> Collector:
     if run.env.is_batched:
-        return BatchCollector(args, agent, buffer, open_batch(args, run))
-    return Collector(args, agent, buffer, open_envs(args, run.cleanup, demos))
+        return BatchCollector(args, run, agent, buffer)
+    return Collector(args, run, agent, buffer, open_envs(args, run.cleanup, demos))
 
 
 class BatchCollector(Collector):
-    """For a batched simulator. From one on a GPU, the steps come to the buffer 16 at a time."""
+    """For a batched simulator, whose observations reach the buffer without leaving the device."""
 
-    def __init__(self, args: Args, agent: Agent, buffer: ReplayBuffer, batch: "BatchedEnv") -> None:
-        super().__init__(args, agent, buffer, [])
-        self.batch = batch
+    def __init__(self, args: Args, run: "Run", agent: Agent, buffer: ReplayBuffer) -> None:
+        super().__init__(args, run, agent, buffer, [])
+        self.device, self.batch = run.device, open_batch(args, run)
 
-    def step(self, warm_up: bool) -> tuple[list[Steps], list["Episode"]]:
-        args, batch = self.args, self.batch
-        drawn = batch.take(self.draw_actions() if warm_up else self.draw_noise())
-        batch.step(drawn if warm_up else self.policy.act(batch.obs, drawn))
-        steps = batch.state_dict()["steps"]
-        is_due = steps - args.num_envs < args.learning_starts <= steps or not len(self.buffer)
-        is_due |= len(batch.pending) == 16 or steps + args.num_envs > args.total_time_steps
-        if batch.home and batch.home.type != "cpu" and not is_due:
-            return [], []
-        columns, episodes = batch.fetch()
-        return [Steps(*step) for step in zip(*columns, strict=True)], episodes
+    def step(self, warm_up: bool) -> tuple[Steps, list["Episode"]]:
+        batch = self.batch
+        batch.step(self.draw_actions() if warm_up else self.policy(batch.obs, self.draw_noise()))
+        (*columns, info), episodes = batch.fetch()
+        return Steps(*(column[0] for column in columns)), episodes
 
     def store(self, steps: Steps, episodes: list["Episode"]) -> None:
         columns = steps.obs, steps.next_obs, steps.actions, steps.rewards, steps.terminated
-        self.buffer.add(*columns, envs=steps.is_real)
+        self.buffer.add(*columns, is_real=steps.is_real)
         for index in np.flatnonzero(steps.ended).tolist():
             self.buffer.end_episode(index, 0, 0.0)
 
@@ -715,7 +743,8 @@ class Normalisers:
         self.args, self.agent = args, agent
         self.goals = buffer.goals if isinstance(buffer, HindsightBuffer) else None
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
-        self.unmerged: list[np.ndarray] = []  # rows of an observation and a return
+        self.unmerged: list[Tensor] = []  # rows of an observation and a return
+        self.count = 0  # of those rows
         if self.goals and demos and not args.init_from:
             shown = to_numpy(demos.rows[:, : len(agent.obs_moments.mean)])
             agent.obs_moments.merge(self.goals.with_achieved(shown))
@@ -724,15 +753,17 @@ class Normalisers:
         args, agent = self.args, self.agent
         moves_obs = args.update_norm_obs or (warm_up and args.norm_obs and not args.init_from)
         if self.goals:
-            agent.obs_moments.merge(self.goals.with_achieved(steps.obs))
+            agent.obs_moments.merge(self.goals.with_achieved(np.asarray(steps.obs)))
             moves_obs = False
         if not (moves_obs or args.norm_reward):
             return
         returns = args.gamma * self.returns + steps.rewards
         self.returns = np.where(steps.ended, 0, returns)
-        self.unmerged.extend(np.column_stack([steps.obs, returns])[steps.is_real])
-        if len(self.unmerged) >= (1 if warm_up else 100):  # which costs less than at every step
-            seen, self.unmerged = np.array(self.unmerged), []
+        self.unmerged.append(select(side_by_side(steps.obs, returns), steps.is_real))
+        self.count += len(self.unmerged[-1])
+        if self.count >= (1 if warm_up else 100):  # which costs less than at every step
+            seen = torch.cat([send(rows, self.unmerged[-1].device) for rows in self.unmerged])
+            self.unmerged, self.count = [], 0
             if moves_obs:
                 agent.obs_moments.merge(seen[:, :-1])
             if agent.return_moments:
@@ -743,7 +774,8 @@ class Normalisers:
 
     def load_state_dict(self, state: State) -> None:
         self.returns = state["returns"].numpy()
-        self.unmerged = [row.numpy() for row in state["unmerged"]]
+        self.unmerged = [torch.atleast_2d(rows) for rows in state["unmerged"]]
+        self.count = sum(map(len, self.unmerged))
 
 
 class NStepBuffer(ReplayBuffer):
@@ -757,39 +789,46 @@ class NStepBuffer(ReplayBuffer):
         super().__init__(args, env, device)
         self.gamma, self.obs_size = args.gamma, env.obs_size
         steps = min(args.n_step, len(self.rows) // args.num_envs)
-        # The host's copy of the latest rows, newest first, and each episode's length so far.
-        self.latest = np.zeros((steps, args.num_envs, self.rows.shape[1]), np.float32)
-        self.lengths = np.zeros(args.num_envs, int)
-        self.places = np.zeros((steps, args.num_envs), int)  # of those rows in the buffer
+        self.lengths = np.zeros(args.num_envs, int)  # of each env's episode so far
+        # The steps whose rows may still grow, newest first: each one's number, rows and is_real.
+        self.latest: deque[tuple[int, Tensor, np.ndarray]] = deque(maxlen=steps - 1)
+        self.every_env = np.ones(args.num_envs, bool)
 
-    def add(self, *columns: np.ndarray, envs: Selection = ALL) -> None:
-        latest, next_obs = self.latest, slice(self.obs_size, 2 * self.obs_size)
-        for step in np.column_stack(columns).reshape(-1, *latest.shape[1:]):
-            latest[1:], latest[0], self.places[1:] = latest[:-1], step, self.places[:-1]
-            for age in range(1, len(latest)):
-                grows, weight = self.lengths >= age, self.gamma**age
-                new = step[grows]
-                latest[age, grows, next_obs] = new[:, next_obs]
-                latest[age, grows, -2] += weight * new[:, -2]
-                latest[age, grows, -1] = 1 - weight * (1 - new[:, -1])
-            self.lengths[envs] += 1
-            self.places[0, envs] = self.added + np.arange(len(step[envs]))
-            self.added += len(step[envs])
-            changed = np.arange(len(latest))[:, None] < self.lengths
-            places = torch.from_numpy(self.places[changed] % len(self.rows)).to(self.rows.device)
-            self.rows.index_copy_(0, places, torch.from_numpy(latest[changed]).to(self.rows))
+    def add(self, *columns: Rows, is_real: np.ndarray | None = None) -> None:
+        is_real = self.every_env if is_real is None else is_real
+        for rows in side_by_side(*columns).float().split(len(is_real)):  # --demos adds many steps
+            self.grow(rows)
+            self.latest.appendleft((self.added, rows, is_real))
+            self.write(self.added, select(rows, is_real))
+            self.added += int(is_real.sum())
+            self.lengths += is_real
+
+    def grow(self, new: Tensor) -> None:
+        next_obs = slice(self.obs_size, 2 * self.obs_size)
+        for age, (number, rows, is_real) in enumerate(self.latest, 1):
+            grows, weight = self.lengths >= age, self.gamma**age
+            if not grows.any():
+                break
+            grown = rows.clone()
+            grown[:, next_obs] = new[:, next_obs]
+            grown[:, -2] += weight * new[:, -2]
+            grown[:, -1] = 1 - weight * (1 - new[:, -1])
+            torch.where(send(grows[:, None], rows.device), grown, rows, out=rows)
+            self.write(number, select(rows, is_real))
 
     def end_episode(self, index: int, length: int, score: float) -> None:
         self.lengths[index] = 0
 
     def state_dict(self) -> State:
-        own = {"latest": self.latest, "lengths": self.lengths, "places": self.places}
-        return super().state_dict() | own
+        return super().state_dict() | {"lengths": self.lengths}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self.latest, self.lengths = state["latest"].numpy(), state["lengths"].numpy()
-        self.places = state["places"].numpy()
+        self.lengths, envs = state["lengths"].numpy(), len(self.lengths)
+        for age in range(1, (self.latest.maxlen or 0) + 1):
+            number = self.added - age * envs
+            rows = self.rows[number % len(self.rows) :][:envs].to("cpu", copy=True)
+            self.latest.append((number, rows, self.every_env))
 
 
 # --- Hindsight and demonstrations -----------------------------------------------------------------
@@ -911,7 +950,7 @@ class HindsightBuffer(ReplayBuffer):
         self.last_goals = np.empty(0)  # where each demonstration ended, if it holds those
         self.say_once = cache(say)
 
-    def add(self, *columns: np.ndarray, envs: Selection = ALL) -> None:
+    def add(self, *columns: Rows, is_real: np.ndarray | None = None) -> None:
         super().add(*columns, np.full(len(columns[0]), np.inf))
 
     def end_episode(self, index: int, length: int, score: float) -> None:
@@ -1137,19 +1176,11 @@ def open_envs(args: Args, cleanup: ExitStack, demos: ReplayBuffer | None) -> lis
     return envs
 
 
-def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+def play_evaluation(run: "Run", env: "Env", policy: "Policy") -> list["Episode"]:
     """Episode i starts from seed i."""
     if env.is_batched:
-        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
-        return batch.play_first_episodes(policy)
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
-    return episodes
+        return evaluate_batch(env, policy)
+    return play_episodes(env, policy, range(run.args.eval_episodes))
 
 
 def describe_actor(agent: Agent, env: "Env") -> State:
@@ -1197,6 +1228,7 @@ def other_inputs(args: Args) -> object:
 
 FORMAT = 2  # of config.json and checkpoint.pt
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+MOST_LOGGED = 256  # envs of a batch: their episodes tell as much as those of thousands
 SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
 
 
@@ -1237,6 +1269,17 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def send(array: Rows, device: torch.device) -> Tensor:
+    """To a device, without waiting for the work that a GPU has queued."""
+    return torch.as_tensor(array).to(device, non_blocking=device.type == "cuda")
+
+
+def select(rows: Rows, mask: np.ndarray) -> Tensor:
+    """rows[mask] for a mask on the host, without waiting for a GPU."""
+    rows = torch.as_tensor(rows).flatten(0, mask.ndim - 1)
+    return rows if mask.all() else rows.index_select(0, send(np.flatnonzero(mask), rows.device))
+
+
 def interpolate(schedule: Sequence[float], progress: float) -> float:
     """A schedule's values are spread evenly over the run, and joined by straight lines."""
     return float(np.interp(progress * (len(schedule) - 1), range(len(schedule)), schedule))
@@ -1252,12 +1295,13 @@ def stretch(unit: Array, low: Array, high: Array) -> Array:
 
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary = {}
+    summary = []
     for tag in history[0]:
         values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary[tag] = reduce().item()
-    return summary
+        summary.append(reduce())
+    together = torch.stack([send(number, summary[0].device) for number in summary])
+    return dict(zip(history[0], together.tolist(), strict=True))
 
 
 def parameters_but(module: nn.Module, others: Iterable[nn.Parameter]) -> list[nn.Parameter]:
@@ -1285,38 +1329,6 @@ def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
     norm = torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
     torch._foreach_div_(gradients, (norm / longest).clamp(min=1))
     return norm
-
-
-Step = Callable[..., dict[str, Tensor]]
-
-
-class CudaGraph:
-    """Calls a function three times, records its kernels on the fourth, and then replays them."""
-
-    def __init__(self, function: Step) -> None:
-        self.function, self.calls = function, 0
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-
-    def __call__(self, *inputs: Tensor) -> dict[str, Tensor]:
-        self.calls += 1
-        if self.calls <= 3:  # lets the optimiser and cuBLAS allocate, on the recording's stream
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                outputs = self.function(*inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return outputs
-        if self.calls == 4:
-            self.inputs = [tensor.clone() for tensor in inputs]
-            with torch.cuda.graph(self.graph, stream=self.stream):
-                self.outputs = self.function(*self.inputs)
-        for recorded, tensor in zip(self.inputs, inputs, strict=True):
-            recorded.copy_(tensor)
-        self.graph.replay()
-        return {tag: tensor.clone() for tag, tensor in self.outputs.items()}
-
-
-def as_graph(args: Args, device: torch.device, step: Step) -> Step:
-    return CudaGraph(step) if args.cuda_graphs and device.type == "cuda" else step
 
 
 def speed_up_products(args: Args, run: "Run") -> None:
@@ -1353,28 +1365,197 @@ def allocate_rows(args: Args, width: int, device: torch.device) -> Tensor:
     return torch.empty(steps * args.num_envs, width, device=device)  # pages cost nothing until used
 
 
+def compiled(run: "Run", function: Callable[..., Any]) -> Callable[..., Any]:
+    if not run.args.compile:
+        return function
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(1, device=run.device))
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"--compile needs a C++ compiler, and on a GPU Triton ({cause})") from error
+    return torch.compile(function, dynamic=False)
+
+
+# CUDA graphs. A replay runs kernels and no Python, so it freezes every number, branch and draw.
+
+GRAPH_RULES = (
+    "keep all that changes in tensors and change those in place, draw with torch, and use no "
+    ".item(), mask, tensor from a list, or branch on a counter or a coin; give optimisers "
+    "capturable=True and torch.distributions validate_args=False"
+)
+
+
+def as_graph(run: "Run", owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `owner`, for tensors from any device. A result holds only until the next call."""
+    if run.device.type == "cpu":
+        return method
+    if run.args.cuda_graphs:
+        return CudaGraph(run, owner, method)
+    if "cuda_graphs" not in run.args.typed:  # type: ignore[attr-defined]
+        run.say_once(f"This script is edited. --cuda_graphs is many times faster: {GRAPH_RULES}.")
+    return lambda *inputs: method(*(send(each, run.device) for each in inputs))
+
+
+class CudaGraph:
+    """Calls a method three times, records its kernels on the fourth, and then replays them."""
+
+    def __init__(self, run: "Run", owner: object, method: Callable[..., Any]) -> None:
+        self.run, self.owner, self.method, self.calls = run, owner, method, 0
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self.gradients: dict[Tensor, Tensor | None] = {}  # for an edit that reads them afterwards
+        self.expected: Kernels | None = None
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        self.calls += 1
+        if self.calls <= 4:
+            self.inputs = [send(each, self.run.device).clone() for each in inputs]
+        if self.calls <= 3:  # lets the optimiser and cuBLAS allocate, on the recording's stream
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                outputs = self.method(*self.inputs)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return outputs
+        if self.calls == 4:
+            self.outputs = self.record(self.graph, nullcontext())
+        if IS_EDITED and self.calls == 4:
+            self.run.checks.append(self.check)
+            if torch.is_grad_enabled():
+                self.gradients = {each: each.grad for each in self.run.parts["agent"].parameters()}
+        if IS_EDITED and self.calls.bit_count() == 1:  # at calls 4, 8, 16, ...
+            self.check()
+        for recorded, tensor in zip(self.inputs, inputs, strict=True):
+            recorded.copy_(tensor, non_blocking=True)
+        self.graph.replay()
+        set_gradients(self.gradients)
+        return self.outputs
+
+    def record(self, graph: torch.cuda.CUDAGraph, listener: Any) -> Any:
+        """Only the method's Python runs, and none of its kernels."""
+        try:
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                with listener:
+                    return self.method(*self.inputs)
+        except RuntimeError as error:
+            first = error.__context__ or error  # ending a broken recording fails too
+            lines = own_lines(traceback.walk_tb(first.__traceback__))
+            raise self.refusal(f"cannot record line {lines[-1]}") from error
+
+    def check(self) -> None:
+        """Record again, to see that an edited script still asks for the same kernels."""
+        agent, kernels = self.run.parts["agent"], Kernels()
+        owners = [self.owner, self.run.args, *agent.modules()]
+        before, gradients = python_state(owners), {each: each.grad for each in agent.parameters()}
+        with torch.compiler.set_stance("force_eager"):
+            self.record(torch.cuda.CUDAGraph(), kernels)
+        set_gradients(gradients)
+        if changed := python_state(owners) - before:
+            raise self.refusal(f"would freeze {min(changed)[0]}")
+        self.expected = self.expected or kernels
+        for was, now in zip_longest(self.expected.calls, kernels.calls):
+            if was != now:
+                raise self.refusal(f"would not follow a change at line {(now or was)[0]}")
+
+    def refusal(self, cause: str) -> RunError:
+        return RunError(f"--cuda_graphs {cause}. Add --no_cuda_graphs, or {GRAPH_RULES}")
+
+
+class Kernels(TorchDispatchMode):
+    """Lists what a call asks of the GPU: each kernel, with all that a graph would hold fixed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[int, str]] = []
+        self.made: set[int] = set()  # the addresses of results, which are new at each call
+        self.kept: list[Tensor] = []  # so that no later tensor gets one of the other addresses
+
+    def describe(self, x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        if x.is_cpu:
+            return x.tolist()
+        if address(x) in self.made:
+            return x.shape, x.storage_offset()
+        self.kept.append(x.detach())
+        return x.shape, x.data_ptr(), x.requires_grad
+
+    def __torch_dispatch__(self, kernel: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = tree_leaves((args, kwargs))
+        if kernel.namespace != "profiler":
+            lines = own_lines(traceback.walk_stack(inspect.currentframe()))
+            caller = lines[1] if len(lines) > 1 else 0  # the backward pass has its own thread
+            self.calls.append((caller, f"{kernel} {[self.describe(x) for x in inputs]}"))
+        result = kernel(*args, **kwargs or {})
+        self.made |= set(map(address, tree_leaves(result))) - set(map(address, inputs))
+        return result
+
+
+def set_gradients(gradients: dict[Tensor, Tensor | None]) -> None:
+    for weights, gradient in gradients.items():
+        weights.grad = gradient
+
+
+def address(x: object) -> int:
+    return x.untyped_storage().data_ptr() if isinstance(x, Tensor) else 0
+
+
+def own_lines(frames: Iterable[tuple[FrameType, int]]) -> list[int]:
+    return [line for frame, line in frames if frame.f_globals is globals()]
+
+
+def python_state(owners: list[object]) -> set[tuple[str, str]]:
+    """The numbers and generators of this file and of some objects, by name."""
+    state = {("random", str(random.getstate())), ("np.random", str(np.random.get_state()))}
+    for variables in globals(), *map(vars, owners):
+        for name, value in variables.items():
+            if isinstance(value, np.random.Generator):
+                state.add((name, str(value.bit_generator.state)))
+            elif isinstance(value, int | float | Tensor):
+                state.add((name, str(address(value) or value)))
+    return state
+
+
 class LivePolicy:
-    """Agent.act on the agent's device, in eval mode, with one transfer each way."""
+    """Agent.act on the agent's device, in eval mode."""
 
-    def __init__(self, agent: Agent) -> None:
-        plain = nn.Sequential, nn.Linear, nn.LayerNorm, StackedLinear, *ACTIVATIONS.values()
-        self.agent, self.device = agent, agent.obs_moments.mean.device
+    def __init__(self, run: "Run", agent: Agent) -> None:
+        plain = nn.Sequential, nn.Linear, nn.LayerNorm, *ACTIVATIONS.values()
         self.with_modes = [module for module in agent.modules() if type(module) not in plain]
+        self.agent, self.graph = agent, as_graph(run, self, self.act)
 
-    def __call__(self, obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        both = torch.from_numpy(np.concatenate([obs, noise], 1)).to(self.device)
-        actions = to_numpy(self.act(both[:, : obs.shape[1]], both[:, obs.shape[1] :]))
-        if not math.isfinite(actions.sum()):
-            raise RunError("the actions are NaN: try a lower learning rate")
+    @torch.no_grad()
+    def __call__(self, obs: Tensor, noise: Tensor) -> Tensor:
+        return self.graph(obs, noise)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, noise: Tensor) -> Tensor:
+        training = [module for module in self.with_modes if module.training]
+        for module in training:  # agent.eval() would add a twentieth to a step of SAC
+            module.training = False
+        actions = self.agent.act(obs, noise)
+        for module in training:
+            module.training = True
         return actions
 
-    def act(self, obs: Tensor, noise: Tensor) -> Tensor:
-        for module in self.with_modes:  # agent.eval() would add a twentieth to the cost of a step
-            module.training = False
-        with torch.no_grad():
-            actions = self.agent.act(obs, noise)
-        for module in self.with_modes:
-            module.training = True
+
+class QueuedActions:
+    """Actions on their way to the host, which can be fetched while the GPU does later work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.arrival = torch.cuda.Event() if device.type == "cuda" else None
+        self.actions: Tensor | None = None
+
+    def put(self, actions: Tensor) -> None:
+        self.actions = actions.to("cpu", non_blocking=True)
+        if self.arrival:
+            self.arrival.record()
+
+    def fetch(self) -> np.ndarray:
+        assert self.actions is not None
+        if self.arrival:
+            self.arrival.synchronize()
+        actions, self.actions = self.actions.numpy(), None
+        if not math.isfinite(actions.sum()):
+            raise RunError("the actions are NaN: try a lower learning rate")
         return actions
 
 
@@ -1477,6 +1658,23 @@ def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
     return np.minimum(above_low, space.high, dtype=space.dtype)
 
 
+def find_holder(info: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """`info` or the dict inside it that has the key, as Isaac Lab's "log" does. Else nothing."""
+    if key in info:
+        return info
+    inner = (find_holder(part, key) for part in info.values() if isinstance(part, Mapping))
+    return next(filter(None, inner), {})
+
+
+def as_numbers(values: Any, count: int, name: str) -> Tensor:
+    """One for each of `count` envs, from an array of any kind. A lone number stands for all."""
+    try:
+        numbers = values if isinstance(values, Tensor) else torch.tensor(np.array(values, float))
+        return numbers.reshape(-1).expand(count)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RunError(f"the env's {name} must be one number for each env: {error}") from error
+
+
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
@@ -1528,8 +1726,8 @@ class Env:
         """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
         for key in *self.args.log_info, *SUCCESS_KEYS:
-            with suppress(KeyError, TypeError, ValueError):
-                numbers[key] = float(np.asarray(self.info[key]).item())
+            if (value := find_holder(self.info or {}, key).get(key)) is not None:
+                numbers[key] = as_numbers(value, 1, f"info[{key!r}]").double().item()
         return numbers
 
     def get_state(self) -> list[Any]:
@@ -1644,13 +1842,13 @@ class TrainingEnv(Env):
         return False
 
 
-def check_env(args: Args, env: Env) -> list[np.ndarray]:
-    """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
+def check_env(env: Env) -> None:
+    """Refuse an env that breaks Gymnasium's contract."""
     kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
     if kinds & {"NormalizeObservation", "NormalizeReward"}:
         raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
     if env.is_batched:
-        return []
+        return
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
@@ -1665,38 +1863,51 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
     if np.size(outcome[1]) != 1:
         raise RunError("the env's reward must be one number")
 
+
+def first_steps(env: Env, seed: int) -> list[list[float]]:
+    """Each observation with its reward, always after the same actions."""
+    env.reset(seed)
+    seen, ended, rng = [[*env.obs, 0.0]], False, np.random.default_rng(0)
+    # Five steps, but an env may give its first info as late as the episode's end.
+    while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
+        obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
+        seen.append([*obs, reward])
+    if not isinstance(info, Mapping):
+        raise RunError(f"the env's step must return a dict as its info, not {info!r}")
+    env.read_info()
+    return seen
+
+
+def try_seeds(args: Args, play: Callable[[Env, int], list[Any]]) -> tuple[list[Any], bool]:
+    """An env's first steps, and whether it gives them again from the same seed."""
+
+    def on_a_new_env(*seeds: int) -> list[Any]:
+        with closing(Env(args, args.eval_episodes)) as env:
+            return [play(env, seed) for seed in seeds]
+
+    first, again = on_a_new_env(2**31, 2**31)
     # A curriculum changes an env's second episode too, but a new env then follows its seed.
-    first, again = first_steps(args, [2**31, 2**31])
-    if first != again and (
-        first_steps(args, [2**31]) != [first] or first_steps(args, [2**31 + 1]) == [first]
-    ):
+    if first != again and (on_a_new_env(2**31) != [first] or on_a_new_env(2**31 + 1) == [first]):
         say(
             f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
             "resume exactly: draw from self.np_random, after super().reset(seed=seed)."
         )
-    return [np.array(obs, np.float32) for obs, _ in first]
+    return first, first == again
 
 
-def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], float]]]:
-    """Observations and rewards of a new env, from each seed in turn, with the same actions."""
-    episodes = []
-    with closing(Env(args)) as env:
-        for seed in seeds:
-            env.reset(seed)
-            seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
-            # Five steps, but an env may give its first info as late as the episode's end.
-            while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
-                obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
-                seen.append((obs.tolist(), reward))
-            if not isinstance(info, Mapping):
-                raise RunError(f"the env's step must return a dict as its info, not {info!r}")
-            episodes.append(seen)
+def play_episodes(env: Env, policy: Policy, seeds: Iterable[int]) -> list[Episode]:
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in seeds:
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
     return episodes
 
 
-def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
-    """What is measured of each episode, by name."""
-    episodes = play_evaluation(args, env, policy)
+def measure(args: Args, episodes: list[Episode]) -> dict[str, list[float]]:
+    """What an evaluation logs of each episode, by name."""
     measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
     told = [[each.info[key] for key in SUCCESS_KEYS if key in each.info] for each in episodes]
     if any(told):  # then silence is a failure
@@ -1708,104 +1919,115 @@ def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
 
 
 class BatchedEnv:
-    """Steps a VectorEnv with flat tensors on a device. Its steps reach the host many at a time."""
+    """Steps a VectorEnv with flat tensors on a device, where observations and actions stay."""
 
-    def __init__(self, env: Env, device: torch.device, seed: int, most_logged: int) -> None:
+    def __init__(self, env: Env, device: torch.device, seed: int, keys: Sequence[str] = ()) -> None:
         self.env, self.device, self.size = env, device, env.env.num_envs
-        self.mode = AutoresetMode(env.env.metadata.get("autoreset_mode", "NextStep"))
+        mode = env.env.metadata.get("autoreset_mode")
+        self.mode = AutoresetMode(mode) if mode else None
         if self.mode is AutoresetMode.DISABLED:
             raise RunError("a batched env must reset itself: its autoreset_mode is DISABLED")
         self.to_env_actions = batch_decoder(env.action_space, device)
-        self.keys = [*env.args.log_info, *SUCCESS_KEYS]
-        self.is_logged = np.random.default_rng(0).permutation(self.size) < most_logged
+        self.keys = [*keys, *env.args.log_info, *SUCCESS_KEYS]
+        self.blank = torch.full((self.size,), math.nan, dtype=torch.float64, device=device)
+        self.is_logged = np.random.default_rng(0).permutation(self.size) < MOST_LOGGED
         self.reset(seed, steps=0)
 
     def reset(self, seed: int, steps: int) -> None:
-        obs, _ = self.env.env.reset(seed=seed)
+        try:
+            obs, _ = self.env.env.reset(seed=seed)
+        except (OverflowError, TypeError, ValueError):  # on JAX, a seed must often fit an int32
+            obs, _ = self.env.env.reset(seed=seed // 2)
         example = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
-        self.home = example.device if isinstance(example, Tensor) else None  # None for NumPy
+        self.env_device = example.device if isinstance(example, Tensor) else None  # None: NumPy
         self.obs, self.steps = self.flatten(self.env.obs_space, obs), steps
         self.is_real = torch.ones(self.size, dtype=torch.bool, device=self.device)
         self.scores, self.lengths = np.zeros(self.size), np.zeros(self.size, int)
         self.pending: list[tuple[Tensor, ...]] = []
 
-    def take(self, array: Any, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A copy, since envs reuse their arrays."""
-        return torch.as_tensor(array).to(self.device, dtype, copy=True)
-
     def flatten(self, space: gym.Space, obs: Any) -> Tensor:
+        """A copy, since envs reuse their arrays."""
         if isinstance(space, gym.spaces.Dict):
             return torch.cat([self.flatten(part, obs[key]) for key, part in space.items()], 1)
         if not isinstance(space, Box) or math.prod(obs.shape) != self.size * space.low.size:
             raise RunError(f"a batch's observations must fit a Box or a Dict of them, not {space}")
-        return self.take(obs).reshape(self.size, -1)
+        return send(obs, self.device).to(torch.float32, copy=True).reshape(self.size, -1)
+
+    def column(self, values: Any, name: str) -> Tensor:
+        return send(as_numbers(values, self.size, name), self.device)
 
     def step(self, actions: Tensor) -> None:
-        given, space = self.to_env_actions(actions), self.env.action_space
-        moved = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
+        given, dtype = self.to_env_actions(actions), self.env.action_space.dtype
+        moved = given.to(self.env_device) if self.env_device else to_numpy(given).astype(dtype)
         obs, rewards, terminated, truncated, info = self.env.env.step(moved)
-        terminated = self.take(terminated, torch.bool)
-        ended = terminated | self.take(truncated, torch.bool)
-        before = self.is_real, self.obs, actions
+        terminated = self.column(terminated, "terminated").bool()
+        ended = terminated | self.column(truncated, "truncated").bool()
+        was_real, last_obs = self.is_real, self.obs
         next_obs = self.obs = self.flatten(self.env.obs_space, obs)
-        if self.mode is AutoresetMode.NEXT_STEP:  # the step after an episode only resets its env
+        if self.mode is None and info.get("final_obs") is not None:
+            self.mode = AutoresetMode.SAME_STEP
+        if self.mode is AutoresetMode.SAME_STEP:
+            next_obs = torch.where(ended[:, None], self.final_obs(info), next_obs)
+        else:  # the step after an episode only resets its env
             self.is_real = ~ended
-        else:
-            next_obs = torch.where(ended[:, None], self.final_obs(info), self.obs)
-        rewards = self.take(rewards, torch.float64).view(-1)
-        numbers = self.read_info(info.get("final_info", info))
-        self.pending.append((*before, next_obs, rewards, terminated, ended, numbers))
+        numbers = [self.column(rewards, "reward"), was_real, terminated, ended]
+        numbers += [self.read_info(info, key, ended) for key in self.keys]
+        self.pending.append((last_obs, actions.clone(), next_obs, torch.stack(numbers)))
 
     def final_obs(self, info: State) -> Tensor:
         space, final = self.env.obs_space, info.get("final_obs")
         if final is None:
-            return torch.full_like(self.obs, math.nan)  # which shows if an episode has ended
+            return self.blank.float()[:, None]  # which shows if an episode has ended
         if isinstance(final, np.ndarray) and final.dtype == object:  # None where one goes on
             blank = np.zeros(self.env.obs_size)
             rows = [blank if obs is None else gym.spaces.flatten(space, obs) for obs in final]
-            return self.take(np.array(rows))
+            return send(np.array(rows, np.float32), self.device)
         return self.flatten(space, final)
 
-    def read_info(self, info: State) -> Tensor:
-        """[envs, keys], and NaN where an env gives no such number."""
-        numbers = torch.full((self.size, len(self.keys)), math.nan, device=self.device)
-        for column, key in enumerate(self.keys):
-            with suppress(KeyError, TypeError, RuntimeError):
-                numbers[:, column] = self.take(info[key])
-                numbers[:, column].masked_fill_(~self.take(info[f"_{key}"], torch.bool), math.nan)
-        return numbers
+    def read_info(self, info: State, key: str, ended: Tensor) -> Tensor:
+        """NaN where an env gives no such number."""
 
-    def fetch(self) -> tuple[list[np.ndarray], list[Episode]]:
-        """The latest steps, as arrays [steps, envs, ...], and the episodes that ended in them."""
-        *columns, numbers = (to_numpy(torch.stack(x)) for x in zip(*self.pending, strict=True))
-        is_real, obs, actions, next_obs, rewards, terminated, ended = columns
+        def read(source: Mapping[str, Any]) -> Tensor:
+            holder, name = find_holder(source, key), f"info[{key!r}]"
+            numbers = self.column(holder[key], name) if holder else self.blank
+            if f"_{key}" in holder:  # Gymnasium's mark of the envs that gave it
+                return numbers.where(self.column(holder[f"_{key}"], name).bool(), self.blank)
+            return numbers
+
+        final = info.get("final_info")
+        if isinstance(final, np.ndarray | list):  # a dict for each env, as in Gymnasium 0.29
+            final = {key: [find_holder(each or {}, key).get(key) for each in final]}
+        return read(info) if final is None else read(final).where(ended, read(info))
+
+    def fetch(self) -> tuple[list[Any], list[Episode]]:
+        """The latest steps as [steps, envs, ...], and the episodes that ended in them.
+
+        The columns are is_real, obs, actions, next_obs, rewards, terminated, ended and info.
+        """
+        obs, actions, next_obs, numbers = map(torch.stack, zip(*self.pending, strict=True))
+        norms = torch.stack([rows.norm(dim=-1) for rows in (obs, actions, next_obs)], 1)
+        table = to_numpy(torch.cat([norms, numbers], 1))  # [steps, columns, envs], in one wait
+        rewards, infos = table[:, 3], table[:, 7:]
+        is_real, terminated, ended = table[:, 4:7].swapaxes(0, 1).astype(bool)
         rewards[~is_real], self.pending, episodes = 0, [], []
-        if not all(math.isfinite(np.vdot(x, x)) for x in (obs, actions, next_obs, rewards)):
-            raise RunError("a NaN or an overflow, or an episode that ends without final_obs")
-        for t in range(len(obs)):
+        for t, column, env in np.argwhere(~np.isfinite(table[:, :4])):
+            cause = ["observation", "action", "observation or final_obs", "reward"][column]
+            step = self.steps + t * self.size + env + 1
+            raise RunError(f"the {cause} of env {env} is NaN, missing or too large at step {step}")
+        for t in range(len(table)):
             self.scores += rewards[t]
             self.lengths += is_real[t]
             for i in np.flatnonzero(ended[t] & self.is_logged).tolist():
-                named = zip(self.keys, numbers[t, i].tolist(), strict=True)
+                named = zip(self.keys, infos[t, :, i].tolist(), strict=True)
                 info = {key: number for key, number in named if not math.isnan(number)}
-                episodes.append(Episode(self.steps + i + 1, self.scores[i], self.lengths[i], info))
+                score, length = float(self.scores[i]), int(self.lengths[i])
+                episodes.append(Episode(self.steps + i + 1, score, length, info))
             self.scores[ended[t]] = self.lengths[ended[t]] = 0
             self.steps += self.size
-        return columns, episodes
-
-    def play_first_episodes(self, policy: Policy) -> list[Episode]:
-        first: dict[int, Episode] = {}
-        no_noise = np.zeros((self.size, self.env.action_size), np.float32)
-        while len(first) < self.size and self.steps < LONGEST_EPISODE * self.size:
-            self.step(torch.from_numpy(policy(self.obs.numpy(), no_noise)))
-            for episode in self.fetch()[1]:
-                first.setdefault((episode.step - 1) % self.size, episode)
-        cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in self.scores]
-        return [first.get(i, cut[i]) for i in range(self.size)]
+        return [is_real, obs, actions, next_obs, rewards, terminated, ended, infos], episodes
 
     def state_dict(self) -> State:
-        steps = self.steps + self.size * len(self.pending)
-        return {"envs": [{"env_state": self.env.get_state()}], "steps": steps}
+        return {"envs": [{"env_state": self.env.get_state()}], "steps": self.steps}
 
     def load_state_dict(self, state: State) -> None:
         """No simulator's episodes can be restored, so new ones start."""
@@ -1813,10 +2035,31 @@ class BatchedEnv:
         self.reset(derive_seed(self.env.args.seed, state["steps"]), state["steps"])
 
 
-def open_batch(args: Args, run: "Run") -> BatchedEnv:
-    """The episodes of 256 random envs tell as much as those of thousands."""
+def first_steps_of_a_batch(env: Env, seed: int) -> list[Any]:
+    batch, rng = BatchedEnv(env, torch.device("cpu"), seed), np.random.default_rng(0)
+    for actions in rng.uniform(-1, 1, (5, batch.size, env.action_size)):
+        batch.step(torch.from_numpy(actions).float())
+    (_, obs, _, _, rewards, *_), _ = batch.fetch()
+    return [obs.tolist(), rewards.tolist()]
+
+
+def open_batch(args: Args, run: "Run", keys: Sequence[str] = ()) -> BatchedEnv:
+    try_seeds(args, first_steps_of_a_batch)
     env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
-    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), most_logged=256)
+    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), keys)
+
+
+def evaluate_batch(env: Env, policy: Policy) -> list[Episode]:
+    batch = BatchedEnv(env, torch.device("cpu"), seed=0)
+    batch.is_logged[:] = True
+    first: dict[int, Episode] = {}
+    no_noise = np.zeros((batch.size, env.action_size), np.float32)
+    while len(first) < batch.size and batch.steps < LONGEST_EPISODE * batch.size:
+        batch.step(torch.from_numpy(policy(batch.obs.numpy(), no_noise)))
+        for episode in batch.fetch()[1]:
+            first.setdefault((episode.step - 1) % batch.size, episode)
+    cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in batch.scores]
+    return [first.get(i, cut[i]) for i in range(batch.size)]
 
 
 # The machine
@@ -1895,8 +2138,15 @@ def seed_globals(seed: int, process: int) -> None:
     random.seed(derive_seed(seed, 2**31 + 1, process))
 
 
-def set_up_torch(args: Args) -> torch.device:
+def switch(cleanup: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set one of torch's process-wide switches, until the run ends."""
+    cleanup.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def set_up_torch(args: Args, cleanup: ExitStack) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
     if os.environ.get("MUJOCO_GL", "").lower() == "osmesa":  # whose LLVM clashes with Triton's
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
@@ -1904,15 +2154,17 @@ def set_up_torch(args: Args) -> torch.device:
     torch.empty(30 * 2**20, dtype=torch.uint8)
     if not (args.cuda and torch.cuda.is_available()):
         # Before each step, optimisers ask the GPU whether it records a graph, which starts CUDA.
-        torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda _: None  # type: ignore
+        question = "_accelerator_graph_capture_health_check"
+        switch(cleanup, torch.optim.Optimizer, question, lambda _: None)
         return torch.device("cpu")
-    with suppress(AttributeError):  # since torch 2.14, some products need a C compiler without this
-        torch.backends.python_native.triton.enabled = False  # type: ignore[attr-defined]
+    if native := getattr(torch.backends, "python_native", None):  # torch 2.14's needs a C compiler
+        switch(cleanup, native.triton, "enabled", False)
+    switch(cleanup, torch.backends.cuda.matmul, "allow_tf32", args.tf32)
     if args.torch_deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS reads once
+        switch(cleanup, torch.utils.deterministic, "fill_uninitialized_memory", False)
+        cleanup.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         torch.ones(1, device="cuda").sum().item()
     except RuntimeError as error:  # such as a build of torch that has no kernels for this card
@@ -2331,7 +2583,12 @@ class Run:
         seed_globals(args.seed, 0)
         self.env = cleanup.enter_context(closing(Env(args, args.eval_episodes)))
         check_settings(args, self.env)
-        self.recent_obs = deque(check_env(args, self.env), maxlen=64)
+        check_env(self.env)
+        self.recent_obs: deque[np.ndarray] = deque(maxlen=64)
+        if not self.env.is_batched:  # open_batch tries those
+            steps, self.episodes_repeat = try_seeds(args, first_steps)
+            self.recent_obs.extend(np.array(steps, np.float32)[:, :-1])
+        self.checks: list[Callable[[], None]] = []  # which must pass before anything is saved
         self.parts: State = {}
         self.config: State = {}
         self.result: State = {}
@@ -2410,7 +2667,7 @@ class Run:
             self.stop()
 
     def advance(
-        self, steps: int, obs: np.ndarray, episodes: list[Episode], metrics: State, warm_up: bool
+        self, steps: int, obs: Rows, episodes: list[Episode], metrics: State, warm_up: bool
     ) -> None:
         """Count and log the steps that were just learned from, at the end of a `changing` block."""
         for tag, value in metrics.items():
@@ -2432,8 +2689,12 @@ class Run:
         if metrics:
             speed = progress.steady_steps / progress.steady_seconds
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
-        rows = obs.reshape(-1, self.env.obs_size)
-        self.recent_obs.extend(rows[:: len(rows) // 64 + 1].copy())
+        if metrics or isinstance(obs, np.ndarray):  # a GPU is waited for only with the metrics
+            rows = obs.reshape(-1, self.env.obs_size)
+            sample = rows[:: len(rows) // 64 + 1]
+            self.recent_obs.extend(
+                (to_numpy(sample) if isinstance(sample, Tensor) else sample).copy()
+            )
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -2462,10 +2723,11 @@ class Run:
             if self.definition.env_is_unchanged():
                 env = stack.enter_context(closing(Env(args, args.eval_episodes)))
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
-            measured = evaluate(args, env, self.policy(self.parts["agent"]))
+            measured = measure(args, play_evaluation(self, env, self.policy(self.parts["agent"])))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}
         mean, std = means["eval/episodic_return"], float(np.std(measured["episodic_return"]))
         with self.changing():
+            self.check()
             self.curves.log(means, self.steps)
             is_best = all(mean > earlier for _, earlier, _ in evaluations)
             evaluations.append((self.steps, mean, std))
@@ -2474,6 +2736,12 @@ class Run:
                 self.save_policy("best_policy.pt")
             if args.keep_policies:
                 self.save_policy(f"policies/step_{self.steps}.pt")
+
+    def check(self) -> None:
+        if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        for check in self.checks:
+            check()
 
     def save_policy(self, name: str) -> None:
         args, agent, evaluations = self.args, self.parts["agent"], self.progress.evaluations
@@ -2492,8 +2760,7 @@ class Run:
     def save_checkpoint(self, message: str = "") -> None:
         start, every = time.perf_counter(), self.args.checkpoint_secs
         with self.changing():
-            if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
-                raise RunError("the weights are NaN or infinite: try a lower learning rate")
+            self.check()
             if every:
                 events = self.folder.glob(EVENT_FILES)
                 self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
@@ -2613,6 +2880,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
             flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
+            if "cuda_graphs" not in typed:  # its default is this script's, not the earlier one's
+                flags.pop("cuda_graphs", None)
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
             shaped = load(find_source(flags)).get("settings", {})

@@ -41,12 +41,12 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache, partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise, product, zip_longest
 from pathlib import Path
-from types import UnionType
+from types import FrameType, UnionType
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 if __name__ == "__main__":  # Ctrl-C during the slow imports prints no traceback
@@ -66,12 +66,17 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "spo"
+SEAL = "b32500e8fff47c17"  # the digest of this file's text, as it was released
+IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
+Rows = np.ndarray | Tensor  # a batched simulator's stay on the device
 
 # --- Settings -------------------------------------------------------------------------------------
 
@@ -140,7 +145,9 @@ class Args:
     track: bool = flag(False, "mirror the curves to Weights & Biases")
 
     cuda: bool = flag(True, "update on the GPU, if there is one", group="machine")
-    cuda_graphs: bool = flag(False, "record the update once as a CUDA graph, and replay it")
+    cuda_graphs: bool = flag(not IS_EDITED, "record the GPU's work once, and replay it")
+    tf32: bool = flag(False, "on a GPU, multiply faster, with 10 bits of mantissa")
+    compile: bool = flag(False, "run torch.compile on the loss; it needs a C++ compiler")
     torch_deterministic: bool = flag(True, "on a GPU, use only repeatable kernels")
     torch_threads: int | None = flag(None, "unset: one for each core, up to 4", low=1, high=1024)
     num_workers: int | None = flag(None, "processes that step envs; unset: one a core", high=1024)
@@ -278,14 +285,14 @@ def compute_loss(args: Args, agent: Agent, batch: Batch) -> tuple[Tensor, dict[s
 
 def gae(args: Args, rollout: "Rollout", value: Tensor, next_value: Tensor) -> Tensor:
     """The generalised advantage estimate of each sample (arXiv 1506.02438)."""
-    values = to_numpy(value).reshape(rollout.rewards.shape)
-    next_values = to_numpy(next_value).reshape(rollout.rewards.shape)
     terminal = rollout.terminated if args.bootstrap_truncation else rollout.ended
-    advantages = rollout.rewards + args.gamma * np.where(terminal, 0, next_values) - values
-    decay = args.gamma * args.gae_lambda * ~rollout.ended
-    for t in reversed(range(len(advantages) - 1)):
-        advantages[t] += decay[t] * advantages[t + 1]
-    return torch.from_numpy(advantages.ravel()).to(value)
+    next_value = next_value.masked_fill(send(terminal.ravel(), value.device), 0)
+    advantage = send(rollout.rewards.ravel(), value.device) + args.gamma * next_value - value
+    decay = send(args.gamma * args.gae_lambda * ~rollout.ended, value.device).unbind()
+    steps = advantage.view(rollout.rewards.shape).unbind()
+    for t in reversed(range(len(steps) - 1)):
+        steps[t].addcmul_(decay[t], steps[t + 1])  # += decay[t] * steps[t + 1]
+    return advantage.to(value.dtype)
 
 
 class Moments(nn.Module):
@@ -307,8 +314,8 @@ class Moments(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
 
-    def merge(self, samples: np.ndarray | Tensor) -> None:
-        rows = torch.as_tensor(samples).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+    def merge(self, samples: Rows) -> None:
+        rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).to(self.mean, copy=True)
         mean = rows.mean(0)
         self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
 
@@ -325,11 +332,11 @@ class Moments(nn.Module):
 class Rollout(NamedTuple):
     """What the envs played, as arrays [steps, envs, ...]."""
 
-    noise: np.ndarray
+    noise: Rows
     is_real: np.ndarray  # False for a step in which a batched env only resets
-    obs: np.ndarray
-    actions: np.ndarray
-    next_obs: np.ndarray  # where an episode ends, its last observation
+    obs: Rows
+    actions: Rows
+    next_obs: Rows  # where an episode ends, its last observation
     rewards: np.ndarray
     terminated: np.ndarray
     ended: np.ndarray  # terminated, or cut by a time limit
@@ -356,12 +363,15 @@ def play(
 class Collector:
     """Plays rollouts. The envs are shared out among workers, which each play theirs to the end."""
 
-    def __init__(self, args: Args, agent: Agent, workers: "Workers") -> None:
-        self.args, self.agent, self.workers = args, agent, workers
+    device = torch.device("cpu")  # of the noise
+
+    def __init__(self, args: Args, run: "Run", agent: Agent, workers: "Workers") -> None:
+        self.args, self.run, self.agent, self.workers = args, run, agent, workers
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
 
-    def collect(self, policy: "Policy", noise: np.ndarray) -> tuple[Rollout, list["Episode"]]:
-        jobs = [(policy, share) for share in np.array_split(noise, self.workers.shares, axis=1)]
+    def collect(self, noise: Tensor) -> tuple[Rollout, list["Episode"]]:
+        policy = self.run.policy(self.agent)
+        jobs = [(policy, share.numpy()) for share in noise.tensor_split(self.workers.shares, 1)]
         shares, episodes = zip(*self.workers.map(play, jobs), strict=True)
         rollout = Rollout(*(np.concatenate(each, axis=1) for each in zip(*shares, strict=True)))
         return rollout, sorted(episode for share in episodes for episode in share)
@@ -391,16 +401,17 @@ class Collector:
 class Learner:
     """Improves the agent on one rollout at a time."""
 
-    def __init__(self, args: Args, agent: Agent, device: torch.device) -> None:
-        self.args, self.agent, self.device = args, agent, device
+    def __init__(self, args: Args, run: "Run", agent: Agent) -> None:
+        self.args, self.agent, self.device = args, agent, run.device
         self.weights = list(agent.parameters())
         adam = partial(torch.optim.Adam, eps=1e-5, fused=True)
         self.optimizer = make_optimizer(args, adam, [self.weights])
-        self.step = as_graph(args, device, self.gradient_step)
+        self.compute_loss = compiled(run, compute_loss)
+        self.step = as_graph(run, self, self.gradient_step)
 
-    def as_rows(self, array: np.ndarray) -> Tensor:
+    def as_rows(self, array: Rows) -> Tensor:
         """From [steps, envs, ...] to [samples, ...]."""
-        return torch.as_tensor(array, device=self.device).flatten(0, 1)
+        return send(array, self.device).flatten(0, 1)
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout) -> Batch:
@@ -408,7 +419,7 @@ class Learner:
         obs = self.agent.obs_moments(self.as_rows(rollout.obs))
         action, noise = self.as_rows(rollout.actions), self.as_rows(rollout.noise)
         mean, log_std = self.agent.distribution(obs)
-        check_same_policy(action, mean + log_std.exp() * noise)
+        check_same_policy(self.args, action, mean + log_std.exp() * noise)
         log_prob = gaussian_log_prob(action, mean, log_std)
         log_std = log_std.expand_as(mean).clone()
         return Batch(obs, action, mean, log_std, log_prob, **self.estimate(rollout, obs))
@@ -426,12 +437,12 @@ class Learner:
         """Of each observation and the one after it, which is mostly the next step's."""
         is_last = rollout.ended.copy()
         is_last[-1] = True
-        last_obs = self.agent.obs_moments(self.as_rows(rollout.next_obs[None, is_last]))
-        value, last_rows = critic(obs), self.as_rows(np.flatnonzero(is_last)[None])
+        last_obs = self.agent.obs_moments(send(select(rollout.next_obs, is_last), self.device))
+        value, last_rows = critic(obs), send(np.flatnonzero(is_last), self.device)
         return value, value.roll(-self.args.num_envs).index_copy(0, last_rows, critic(last_obs))
 
     def gradient_step(self, *minibatch: Tensor) -> dict[str, Tensor]:
-        loss, metrics = compute_loss(self.args, self.agent, Batch(*minibatch))
+        loss, metrics = self.compute_loss(self.args, self.agent, Batch(*minibatch))
         for weights in self.weights:
             weights.grad = None  # as zero_grad does, in less time
         loss.backward()
@@ -443,28 +454,28 @@ class Learner:
         args = self.args
         rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
         self.optimizer.param_groups[0]["lr"].fill_(rate)
-        batch, real = self.prepare(rollout), self.as_rows(rollout.is_real)
+        batch, real = self.prepare(rollout), rollout.is_real.ravel()
         history = []
         for epoch in range(args.update_epochs):
             if args.recompute_adv and epoch > 0:
                 batch = batch._replace(**self.estimate(rollout, batch.obs))
-            for minibatch in shuffle(batch, rollout.is_real, args.num_mini_batches):
-                history.append(self.step(*minibatch))
-        metrics = summarise(history) | explained_variance(batch.value[real], batch.target[real])
-        return metrics | {"charts/learning_rate": rate}
+            for minibatch in shuffle(batch, real, args.num_mini_batches):
+                history.append({tag: x.clone() for tag, x in self.step(*minibatch).items()})
+        fit = explained_variance(select(batch.value, real), select(batch.target, real))
+        return summarise(history) | summarise([fit]) | {"charts/learning_rate": rate}
 
 
 def shuffle(batch: Batch, is_real: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
     """An epoch's minibatches of real steps. For one size, a few sit out or come twice."""
-    size, rows = len(batch.obs) // count, np.flatnonzero(is_real)
-    shuffled = rows[torch.randperm(len(rows)).numpy()]
-    order = torch.from_numpy(np.resize(shuffled, count * size)).to(batch.obs.device)
+    size, rows = len(batch.obs) // count, send(np.flatnonzero(is_real), batch.obs.device)
+    shuffled = rows[torch.randperm(len(rows), device=rows.device)]
+    order = shuffled.repeat(math.ceil(count * size / len(rows)))[: count * size]
     return zip(*(column.index_select(0, order).split(size) for column in batch), strict=True)
 
 
-def explained_variance(value: Tensor, returns: Tensor) -> dict[str, float]:
+def explained_variance(value: Tensor, returns: Tensor) -> dict[str, Tensor]:
     share = 1 - (returns - value).var() / returns.var().clamp(min=1e-12)
-    return dict.fromkeys(["losses/explained_variance", "others/explained_variance"], share.item())
+    return dict.fromkeys(["losses/explained_variance", "others/explained_variance"], share)
 
 
 def train(args: Args) -> State:
@@ -472,27 +483,26 @@ def train(args: Args) -> State:
     args = replace(args)  # checks any setting that was changed after Args(...)
     with ExitStack() as cleanup:
         workers = Workers(args, cleanup, args.num_envs)  # first: threads do not survive a fork
-        run = Run(args, cleanup, set_up_torch(args))
+        run = Run(args, cleanup, set_up_torch(args, cleanup))
         share_cores(cleanup)
         agent = Agent(args, run.env).to(run.device)
         load_initial_weights(args, run, agent)
-        collector = Collector(args, agent, workers)
-        if run.env.is_batched:
-            collector = BatchCollector(args, agent, workers, run)
-        learner = Learner(args, agent, run.device)
+        collector = (BatchCollector if run.env.is_batched else Collector)(args, run, agent, workers)
+        learner = Learner(args, run, agent)
         run.start(agent=agent, collector=collector, optimizer=learner.optimizer)
 
         while run.goes_on(args.batch_size):
             progress = run.steps / args.total_time_steps
-            noise = torch.randn(args.num_steps, args.num_envs, run.env.action_size).numpy()
-            rollout, episodes = collector.collect(run.policy(agent), noise)
+            shape = args.num_steps, args.num_envs, run.env.action_size
+            noise = torch.randn(shape, device=collector.device)
+            rollout, episodes = collector.collect(noise)
             with run.changing():  # a stop waits for the end of this block
                 if args.norm_reward:
                     rollout = collector.scale_rewards(rollout)
                 warm_up = run.steps == 0  # the first rollout only starts the normalisers
                 metrics = {} if warm_up else learner.update(rollout, progress)
                 if args.norm_obs:  # last, because the update must see what the actor saw
-                    agent.obs_moments.merge(rollout.obs[rollout.is_real])
+                    agent.obs_moments.merge(select(rollout.obs, rollout.is_real))
                 run.advance(args.batch_size, rollout.obs, episodes, metrics, warm_up)
         return run.finish()
 
@@ -503,19 +513,17 @@ def train(args: Args) -> State:
 class BatchCollector(Collector):
     """For a batched simulator, which steps in this process while the agent acts on its device."""
 
-    def __init__(self, args: Args, agent: Agent, workers: "Workers", run: "Run") -> None:
-        super().__init__(args, agent, workers)
+    def __init__(self, args: Args, run: "Run", agent: Agent, workers: "Workers") -> None:
+        super().__init__(args, run, agent, workers)
         workers.close()
+        self.device, self.policy = run.device, LivePolicy(run, agent)
         self.batch = open_batch(args, run)
 
-    @torch.no_grad()
-    def collect(self, policy: "Policy", noise: np.ndarray) -> tuple[Rollout, list["Episode"]]:
-        self.agent.eval()
-        for step_noise in self.batch.take(noise):
-            self.batch.step(self.agent.act(self.batch.obs, step_noise))
-        self.agent.train()
+    def collect(self, noise: Tensor) -> tuple[Rollout, list["Episode"]]:
+        for step_noise in noise:
+            self.batch.step(self.policy(self.batch.obs, step_noise))
         columns, episodes = self.batch.fetch()
-        return Rollout(noise, *columns), episodes
+        return Rollout(noise, *columns[:-1]), episodes
 
     def state_dict(self) -> State:
         return self.batch.state_dict() | {"returns": self.returns}
@@ -573,19 +581,11 @@ def open_envs(args: Args, cleanup: ExitStack, worker: int, workers: int) -> list
     return [cleanup.enter_context(closing(TrainingEnv(args, index))) for index in share]
 
 
-def play_evaluation(args: Args, env: "Env", policy: "Policy") -> list["Episode"]:
+def play_evaluation(run: "Run", env: "Env", policy: "Policy") -> list["Episode"]:
     """Episode i starts from seed i."""
     if env.is_batched:
-        batch = BatchedEnv(env, torch.device("cpu"), seed=0, most_logged=args.eval_episodes)
-        return batch.play_first_episodes(policy)
-    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
-    for seed in range(args.eval_episodes):
-        env.reset(seed)
-        ended = False
-        while not ended and env.length < LONGEST_EPISODE:
-            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
-        episodes.append(Episode(0, env.score, env.length, env.read_info()))
-    return episodes
+        return evaluate_batch(env, policy)
+    return run.parts["collector"].workers.evaluate(run, env, policy)
 
 
 def describe_actor(agent: Agent, env: "Env") -> State:
@@ -628,6 +628,7 @@ def other_inputs(args: Args) -> object:
 
 FORMAT = 2  # of config.json and checkpoint.pt
 LONGEST_EPISODE = 100_000  # steps that an evaluation plays, and that a checkpoint can replay
+MOST_LOGGED = 256  # envs of a batch: their episodes tell as much as those of thousands
 SUCCESS_KEYS = "is_success", "success"  # of an episode's last info
 
 
@@ -675,14 +676,26 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def send(array: Rows, device: torch.device) -> Tensor:
+    """To a device, without waiting for the work that a GPU has queued."""
+    return torch.as_tensor(array).to(device, non_blocking=device.type == "cuda")
+
+
+def select(rows: Rows, mask: np.ndarray) -> Tensor:
+    """rows[mask] for a mask on the host, without waiting for a GPU."""
+    rows = torch.as_tensor(rows).flatten(0, mask.ndim - 1)
+    return rows if mask.all() else rows.index_select(0, send(np.flatnonzero(mask), rows.device))
+
+
 def summarise(history: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each tag's mean over the updates, or its extreme if the tag is named min_ or max_."""
-    summary = {}
+    summary = []
     for tag in history[0]:
         values = torch.stack([metrics[tag] for metrics in history]).float()
         reduce = values.min if "/min_" in tag else values.max if "/max_" in tag else values.mean
-        summary[tag] = reduce().item()
-    return summary
+        summary.append(reduce())
+    together = torch.stack([send(number, summary[0].device) for number in summary])
+    return dict(zip(history[0], together.tolist(), strict=True))
 
 
 def make_optimizer(
@@ -707,44 +720,185 @@ def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
     return norm
 
 
-Step = Callable[..., dict[str, Tensor]]
-
-
-class CudaGraph:
-    """Calls a function three times, records its kernels on the fourth, and then replays them."""
-
-    def __init__(self, function: Step) -> None:
-        self.function, self.calls = function, 0
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-
-    def __call__(self, *inputs: Tensor) -> dict[str, Tensor]:
-        self.calls += 1
-        if self.calls <= 3:  # lets the optimiser and cuBLAS allocate, on the recording's stream
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                outputs = self.function(*inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return outputs
-        if self.calls == 4:
-            self.inputs = [tensor.clone() for tensor in inputs]
-            with torch.cuda.graph(self.graph, stream=self.stream):
-                self.outputs = self.function(*self.inputs)
-        for recorded, tensor in zip(self.inputs, inputs, strict=True):
-            recorded.copy_(tensor)
-        self.graph.replay()
-        return {tag: tensor.clone() for tag, tensor in self.outputs.items()}
-
-
-def as_graph(args: Args, device: torch.device, step: Step) -> Step:
-    return CudaGraph(step) if args.cuda_graphs and device.type == "cuda" else step
-
-
-def check_same_policy(played: Tensor, expected: Tensor) -> None:
-    if (played - expected).abs().max() > 1e-3 * (1 + played.abs().max()):
+def check_same_policy(args: Args, played: Tensor, expected: Tensor) -> None:
+    rounding = 0.03 if args.tf32 else 0.001
+    if (played - expected).abs().max() > rounding * (1 + played.abs().max()):
         raise RunError(
             "the policy that played is not the one that learns: make an edit in Agent.distribution "
             "and not in Agent.act alone, and leave dropout and batch statistics out of the actor"
         )
+
+
+def compiled(run: "Run", function: Callable[..., Any]) -> Callable[..., Any]:
+    if not run.args.compile:
+        return function
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(1, device=run.device))
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"--compile needs a C++ compiler, and on a GPU Triton ({cause})") from error
+    return torch.compile(function, dynamic=False)
+
+
+# CUDA graphs. A replay runs kernels and no Python, so it freezes every number, branch and draw.
+
+GRAPH_RULES = (
+    "keep all that changes in tensors and change those in place, draw with torch, and use no "
+    ".item(), mask, tensor from a list, or branch on a counter or a coin; give optimisers "
+    "capturable=True and torch.distributions validate_args=False"
+)
+
+
+def as_graph(run: "Run", owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `owner`, for tensors from any device. A result holds only until the next call."""
+    if run.device.type == "cpu":
+        return method
+    if run.args.cuda_graphs:
+        return CudaGraph(run, owner, method)
+    if "cuda_graphs" not in run.args.typed:  # type: ignore[attr-defined]
+        run.say_once(f"This script is edited. --cuda_graphs is many times faster: {GRAPH_RULES}.")
+    return lambda *inputs: method(*(send(each, run.device) for each in inputs))
+
+
+class CudaGraph:
+    """Calls a method three times, records its kernels on the fourth, and then replays them."""
+
+    def __init__(self, run: "Run", owner: object, method: Callable[..., Any]) -> None:
+        self.run, self.owner, self.method, self.calls = run, owner, method, 0
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self.gradients: dict[Tensor, Tensor | None] = {}  # for an edit that reads them afterwards
+        self.expected: Kernels | None = None
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        self.calls += 1
+        if self.calls <= 4:
+            self.inputs = [send(each, self.run.device).clone() for each in inputs]
+        if self.calls <= 3:  # lets the optimiser and cuBLAS allocate, on the recording's stream
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                outputs = self.method(*self.inputs)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return outputs
+        if self.calls == 4:
+            self.outputs = self.record(self.graph, nullcontext())
+        if IS_EDITED and self.calls == 4:
+            self.run.checks.append(self.check)
+            if torch.is_grad_enabled():
+                self.gradients = {each: each.grad for each in self.run.parts["agent"].parameters()}
+        if IS_EDITED and self.calls.bit_count() == 1:  # at calls 4, 8, 16, ...
+            self.check()
+        for recorded, tensor in zip(self.inputs, inputs, strict=True):
+            recorded.copy_(tensor, non_blocking=True)
+        self.graph.replay()
+        set_gradients(self.gradients)
+        return self.outputs
+
+    def record(self, graph: torch.cuda.CUDAGraph, listener: Any) -> Any:
+        """Only the method's Python runs, and none of its kernels."""
+        try:
+            with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+                with listener:
+                    return self.method(*self.inputs)
+        except RuntimeError as error:
+            first = error.__context__ or error  # ending a broken recording fails too
+            lines = own_lines(traceback.walk_tb(first.__traceback__))
+            raise self.refusal(f"cannot record line {lines[-1]}") from error
+
+    def check(self) -> None:
+        """Record again, to see that an edited script still asks for the same kernels."""
+        agent, kernels = self.run.parts["agent"], Kernels()
+        owners = [self.owner, self.run.args, *agent.modules()]
+        before, gradients = python_state(owners), {each: each.grad for each in agent.parameters()}
+        with torch.compiler.set_stance("force_eager"):
+            self.record(torch.cuda.CUDAGraph(), kernels)
+        set_gradients(gradients)
+        if changed := python_state(owners) - before:
+            raise self.refusal(f"would freeze {min(changed)[0]}")
+        self.expected = self.expected or kernels
+        for was, now in zip_longest(self.expected.calls, kernels.calls):
+            if was != now:
+                raise self.refusal(f"would not follow a change at line {(now or was)[0]}")
+
+    def refusal(self, cause: str) -> RunError:
+        return RunError(f"--cuda_graphs {cause}. Add --no_cuda_graphs, or {GRAPH_RULES}")
+
+
+class Kernels(TorchDispatchMode):
+    """Lists what a call asks of the GPU: each kernel, with all that a graph would hold fixed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[int, str]] = []
+        self.made: set[int] = set()  # the addresses of results, which are new at each call
+        self.kept: list[Tensor] = []  # so that no later tensor gets one of the other addresses
+
+    def describe(self, x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        if x.is_cpu:
+            return x.tolist()
+        if address(x) in self.made:
+            return x.shape, x.storage_offset()
+        self.kept.append(x.detach())
+        return x.shape, x.data_ptr(), x.requires_grad
+
+    def __torch_dispatch__(self, kernel: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = tree_leaves((args, kwargs))
+        if kernel.namespace != "profiler":
+            lines = own_lines(traceback.walk_stack(inspect.currentframe()))
+            caller = lines[1] if len(lines) > 1 else 0  # the backward pass has its own thread
+            self.calls.append((caller, f"{kernel} {[self.describe(x) for x in inputs]}"))
+        result = kernel(*args, **kwargs or {})
+        self.made |= set(map(address, tree_leaves(result))) - set(map(address, inputs))
+        return result
+
+
+def set_gradients(gradients: dict[Tensor, Tensor | None]) -> None:
+    for weights, gradient in gradients.items():
+        weights.grad = gradient
+
+
+def address(x: object) -> int:
+    return x.untyped_storage().data_ptr() if isinstance(x, Tensor) else 0
+
+
+def own_lines(frames: Iterable[tuple[FrameType, int]]) -> list[int]:
+    return [line for frame, line in frames if frame.f_globals is globals()]
+
+
+def python_state(owners: list[object]) -> set[tuple[str, str]]:
+    """The numbers and generators of this file and of some objects, by name."""
+    state = {("random", str(random.getstate())), ("np.random", str(np.random.get_state()))}
+    for variables in globals(), *map(vars, owners):
+        for name, value in variables.items():
+            if isinstance(value, np.random.Generator):
+                state.add((name, str(value.bit_generator.state)))
+            elif isinstance(value, int | float | Tensor):
+                state.add((name, str(address(value) or value)))
+    return state
+
+
+class LivePolicy:
+    """Agent.act on the agent's device, in eval mode."""
+
+    def __init__(self, run: "Run", agent: Agent) -> None:
+        plain = nn.Sequential, nn.Linear, nn.LayerNorm, *ACTIVATIONS.values()
+        self.with_modes = [module for module in agent.modules() if type(module) not in plain]
+        self.agent, self.graph = agent, as_graph(run, self, self.act)
+
+    @torch.no_grad()
+    def __call__(self, obs: Tensor, noise: Tensor) -> Tensor:
+        return self.graph(obs, noise)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, noise: Tensor) -> Tensor:
+        training = [module for module in self.with_modes if module.training]
+        for module in training:  # agent.eval() would add a twentieth to a step of SAC
+            module.training = False
+        actions = self.agent.act(obs, noise)
+        for module in training:
+            module.training = True
+        return actions
 
 
 # Policies, from observations and noise to actions. A plain actor is described as arrays, which a
@@ -846,6 +1000,23 @@ def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
     return np.minimum(above_low, space.high, dtype=space.dtype)
 
 
+def find_holder(info: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """`info` or the dict inside it that has the key, as Isaac Lab's "log" does. Else nothing."""
+    if key in info:
+        return info
+    inner = (find_holder(part, key) for part in info.values() if isinstance(part, Mapping))
+    return next(filter(None, inner), {})
+
+
+def as_numbers(values: Any, count: int, name: str) -> Tensor:
+    """One for each of `count` envs, from an array of any kind. A lone number stands for all."""
+    try:
+        numbers = values if isinstance(values, Tensor) else torch.tensor(np.array(values, float))
+        return numbers.reshape(-1).expand(count)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RunError(f"the env's {name} must be one number for each env: {error}") from error
+
+
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
 
@@ -897,8 +1068,8 @@ class Env:
         """The numbers that --log_info asks for, and those that tell of success."""
         numbers = {}
         for key in *self.args.log_info, *SUCCESS_KEYS:
-            with suppress(KeyError, TypeError, ValueError):
-                numbers[key] = float(np.asarray(self.info[key]).item())
+            if (value := find_holder(self.info or {}, key).get(key)) is not None:
+                numbers[key] = as_numbers(value, 1, f"info[{key!r}]").double().item()
         return numbers
 
     def get_state(self) -> list[Any]:
@@ -1022,13 +1193,13 @@ def restore_envs(envs: list[TrainingEnv], states: list[State]) -> None:
         env.load_state_dict(states[env.index])
 
 
-def check_env(args: Args, env: Env) -> list[np.ndarray]:
-    """Refuse an env that breaks Gymnasium's contract. It returns some first observations."""
+def check_env(env: Env) -> None:
+    """Refuse an env that breaks Gymnasium's contract."""
     kinds = {kind.__name__ for layer in env.layers for kind in type(layer).__mro__}
     if kinds & {"NormalizeObservation", "NormalizeReward"}:
         raise RunError("no policy file holds a Normalize wrapper: use --norm_obs or --norm_reward")
     if env.is_batched:
-        return []
+        return
     own = next(layer for layer in env.layers if not isinstance(layer, TimeLimit | OrderEnforcing))
     try:
         inspect.signature(own.reset).bind(seed=0, options=None)
@@ -1043,38 +1214,51 @@ def check_env(args: Args, env: Env) -> list[np.ndarray]:
     if np.size(outcome[1]) != 1:
         raise RunError("the env's reward must be one number")
 
+
+def first_steps(env: Env, seed: int) -> list[list[float]]:
+    """Each observation with its reward, always after the same actions."""
+    env.reset(seed)
+    seen, ended, rng = [[*env.obs, 0.0]], False, np.random.default_rng(0)
+    # Five steps, but an env may give its first info as late as the episode's end.
+    while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
+        obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
+        seen.append([*obs, reward])
+    if not isinstance(info, Mapping):
+        raise RunError(f"the env's step must return a dict as its info, not {info!r}")
+    env.read_info()
+    return seen
+
+
+def try_seeds(args: Args, play: Callable[[Env, int], list[Any]]) -> tuple[list[Any], bool]:
+    """An env's first steps, and whether it gives them again from the same seed."""
+
+    def on_a_new_env(*seeds: int) -> list[Any]:
+        with closing(Env(args, args.eval_episodes)) as env:
+            return [play(env, seed) for seed in seeds]
+
+    first, again = on_a_new_env(2**31, 2**31)
     # A curriculum changes an env's second episode too, but a new env then follows its seed.
-    first, again = first_steps(args, [2**31, 2**31])
-    if first != again and (
-        first_steps(args, [2**31]) != [first] or first_steps(args, [2**31 + 1]) == [first]
-    ):
+    if first != again and (on_a_new_env(2**31) != [first] or on_a_new_env(2**31 + 1) == [first]):
         say(
             f"{args.env_id} gives other steps for the same seed, so its runs do not repeat or "
             "resume exactly: draw from self.np_random, after super().reset(seed=seed)."
         )
-    return [np.array(obs, np.float32) for obs, _ in first]
+    return first, first == again
 
 
-def first_steps(args: Args, seeds: list[int]) -> list[list[tuple[list[float], float]]]:
-    """Observations and rewards of a new env, from each seed in turn, with the same actions."""
-    episodes = []
-    with closing(Env(args)) as env:
-        for seed in seeds:
-            env.reset(seed)
-            seen, ended, rng = [(env.obs.tolist(), 0.0)], False, np.random.default_rng(0)
-            # Five steps, but an env may give its first info as late as the episode's end.
-            while not ended and env.length < (LONGEST_EPISODE if env.info is None else 5):
-                obs, reward, _, ended, info = env.step(rng.uniform(-1, 1, env.action_size))
-                seen.append((obs.tolist(), reward))
-            if not isinstance(info, Mapping):
-                raise RunError(f"the env's step must return a dict as its info, not {info!r}")
-            episodes.append(seen)
+def play_episodes(env: Env, policy: Policy, seeds: Iterable[int]) -> list[Episode]:
+    episodes, no_noise = [], np.zeros((1, env.action_size), np.float32)
+    for seed in seeds:
+        env.reset(seed)
+        ended = False
+        while not ended and env.length < LONGEST_EPISODE:
+            _, _, _, ended, _ = env.step(policy(env.obs[None], no_noise)[0])
+        episodes.append(Episode(0, env.score, env.length, env.read_info()))
     return episodes
 
 
-def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
-    """What is measured of each episode, by name."""
-    episodes = play_evaluation(args, env, policy)
+def measure(args: Args, episodes: list[Episode]) -> dict[str, list[float]]:
+    """What an evaluation logs of each episode, by name."""
     measured = {key: [x.info[key] for x in episodes if key in x.info] for key in args.log_info}
     told = [[each.info[key] for key in SUCCESS_KEYS if key in each.info] for each in episodes]
     if any(told):  # then silence is a failure
@@ -1086,104 +1270,115 @@ def evaluate(args: Args, env: Env, policy: Policy) -> dict[str, list[float]]:
 
 
 class BatchedEnv:
-    """Steps a VectorEnv with flat tensors on a device. Its steps reach the host many at a time."""
+    """Steps a VectorEnv with flat tensors on a device, where observations and actions stay."""
 
-    def __init__(self, env: Env, device: torch.device, seed: int, most_logged: int) -> None:
+    def __init__(self, env: Env, device: torch.device, seed: int, keys: Sequence[str] = ()) -> None:
         self.env, self.device, self.size = env, device, env.env.num_envs
-        self.mode = AutoresetMode(env.env.metadata.get("autoreset_mode", "NextStep"))
+        mode = env.env.metadata.get("autoreset_mode")
+        self.mode = AutoresetMode(mode) if mode else None
         if self.mode is AutoresetMode.DISABLED:
             raise RunError("a batched env must reset itself: its autoreset_mode is DISABLED")
         self.to_env_actions = batch_decoder(env.action_space, device)
-        self.keys = [*env.args.log_info, *SUCCESS_KEYS]
-        self.is_logged = np.random.default_rng(0).permutation(self.size) < most_logged
+        self.keys = [*keys, *env.args.log_info, *SUCCESS_KEYS]
+        self.blank = torch.full((self.size,), math.nan, dtype=torch.float64, device=device)
+        self.is_logged = np.random.default_rng(0).permutation(self.size) < MOST_LOGGED
         self.reset(seed, steps=0)
 
     def reset(self, seed: int, steps: int) -> None:
-        obs, _ = self.env.env.reset(seed=seed)
+        try:
+            obs, _ = self.env.env.reset(seed=seed)
+        except (OverflowError, TypeError, ValueError):  # on JAX, a seed must often fit an int32
+            obs, _ = self.env.env.reset(seed=seed // 2)
         example = next(iter(obs.values())) if isinstance(obs, Mapping) else obs
-        self.home = example.device if isinstance(example, Tensor) else None  # None for NumPy
+        self.env_device = example.device if isinstance(example, Tensor) else None  # None: NumPy
         self.obs, self.steps = self.flatten(self.env.obs_space, obs), steps
         self.is_real = torch.ones(self.size, dtype=torch.bool, device=self.device)
         self.scores, self.lengths = np.zeros(self.size), np.zeros(self.size, int)
         self.pending: list[tuple[Tensor, ...]] = []
 
-    def take(self, array: Any, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A copy, since envs reuse their arrays."""
-        return torch.as_tensor(array).to(self.device, dtype, copy=True)
-
     def flatten(self, space: gym.Space, obs: Any) -> Tensor:
+        """A copy, since envs reuse their arrays."""
         if isinstance(space, gym.spaces.Dict):
             return torch.cat([self.flatten(part, obs[key]) for key, part in space.items()], 1)
         if not isinstance(space, Box) or math.prod(obs.shape) != self.size * space.low.size:
             raise RunError(f"a batch's observations must fit a Box or a Dict of them, not {space}")
-        return self.take(obs).reshape(self.size, -1)
+        return send(obs, self.device).to(torch.float32, copy=True).reshape(self.size, -1)
+
+    def column(self, values: Any, name: str) -> Tensor:
+        return send(as_numbers(values, self.size, name), self.device)
 
     def step(self, actions: Tensor) -> None:
-        given, space = self.to_env_actions(actions), self.env.action_space
-        moved = given.to(self.home) if self.home else to_numpy(given).astype(space.dtype)
+        given, dtype = self.to_env_actions(actions), self.env.action_space.dtype
+        moved = given.to(self.env_device) if self.env_device else to_numpy(given).astype(dtype)
         obs, rewards, terminated, truncated, info = self.env.env.step(moved)
-        terminated = self.take(terminated, torch.bool)
-        ended = terminated | self.take(truncated, torch.bool)
-        before = self.is_real, self.obs, actions
+        terminated = self.column(terminated, "terminated").bool()
+        ended = terminated | self.column(truncated, "truncated").bool()
+        was_real, last_obs = self.is_real, self.obs
         next_obs = self.obs = self.flatten(self.env.obs_space, obs)
-        if self.mode is AutoresetMode.NEXT_STEP:  # the step after an episode only resets its env
+        if self.mode is None and info.get("final_obs") is not None:
+            self.mode = AutoresetMode.SAME_STEP
+        if self.mode is AutoresetMode.SAME_STEP:
+            next_obs = torch.where(ended[:, None], self.final_obs(info), next_obs)
+        else:  # the step after an episode only resets its env
             self.is_real = ~ended
-        else:
-            next_obs = torch.where(ended[:, None], self.final_obs(info), self.obs)
-        rewards = self.take(rewards, torch.float64).view(-1)
-        numbers = self.read_info(info.get("final_info", info))
-        self.pending.append((*before, next_obs, rewards, terminated, ended, numbers))
+        numbers = [self.column(rewards, "reward"), was_real, terminated, ended]
+        numbers += [self.read_info(info, key, ended) for key in self.keys]
+        self.pending.append((last_obs, actions.clone(), next_obs, torch.stack(numbers)))
 
     def final_obs(self, info: State) -> Tensor:
         space, final = self.env.obs_space, info.get("final_obs")
         if final is None:
-            return torch.full_like(self.obs, math.nan)  # which shows if an episode has ended
+            return self.blank.float()[:, None]  # which shows if an episode has ended
         if isinstance(final, np.ndarray) and final.dtype == object:  # None where one goes on
             blank = np.zeros(self.env.obs_size)
             rows = [blank if obs is None else gym.spaces.flatten(space, obs) for obs in final]
-            return self.take(np.array(rows))
+            return send(np.array(rows, np.float32), self.device)
         return self.flatten(space, final)
 
-    def read_info(self, info: State) -> Tensor:
-        """[envs, keys], and NaN where an env gives no such number."""
-        numbers = torch.full((self.size, len(self.keys)), math.nan, device=self.device)
-        for column, key in enumerate(self.keys):
-            with suppress(KeyError, TypeError, RuntimeError):
-                numbers[:, column] = self.take(info[key])
-                numbers[:, column].masked_fill_(~self.take(info[f"_{key}"], torch.bool), math.nan)
-        return numbers
+    def read_info(self, info: State, key: str, ended: Tensor) -> Tensor:
+        """NaN where an env gives no such number."""
 
-    def fetch(self) -> tuple[list[np.ndarray], list[Episode]]:
-        """The latest steps, as arrays [steps, envs, ...], and the episodes that ended in them."""
-        *columns, numbers = (to_numpy(torch.stack(x)) for x in zip(*self.pending, strict=True))
-        is_real, obs, actions, next_obs, rewards, terminated, ended = columns
+        def read(source: Mapping[str, Any]) -> Tensor:
+            holder, name = find_holder(source, key), f"info[{key!r}]"
+            numbers = self.column(holder[key], name) if holder else self.blank
+            if f"_{key}" in holder:  # Gymnasium's mark of the envs that gave it
+                return numbers.where(self.column(holder[f"_{key}"], name).bool(), self.blank)
+            return numbers
+
+        final = info.get("final_info")
+        if isinstance(final, np.ndarray | list):  # a dict for each env, as in Gymnasium 0.29
+            final = {key: [find_holder(each or {}, key).get(key) for each in final]}
+        return read(info) if final is None else read(final).where(ended, read(info))
+
+    def fetch(self) -> tuple[list[Any], list[Episode]]:
+        """The latest steps as [steps, envs, ...], and the episodes that ended in them.
+
+        The columns are is_real, obs, actions, next_obs, rewards, terminated, ended and info.
+        """
+        obs, actions, next_obs, numbers = map(torch.stack, zip(*self.pending, strict=True))
+        norms = torch.stack([rows.norm(dim=-1) for rows in (obs, actions, next_obs)], 1)
+        table = to_numpy(torch.cat([norms, numbers], 1))  # [steps, columns, envs], in one wait
+        rewards, infos = table[:, 3], table[:, 7:]
+        is_real, terminated, ended = table[:, 4:7].swapaxes(0, 1).astype(bool)
         rewards[~is_real], self.pending, episodes = 0, [], []
-        if not all(math.isfinite(np.vdot(x, x)) for x in (obs, actions, next_obs, rewards)):
-            raise RunError("a NaN or an overflow, or an episode that ends without final_obs")
-        for t in range(len(obs)):
+        for t, column, env in np.argwhere(~np.isfinite(table[:, :4])):
+            cause = ["observation", "action", "observation or final_obs", "reward"][column]
+            step = self.steps + t * self.size + env + 1
+            raise RunError(f"the {cause} of env {env} is NaN, missing or too large at step {step}")
+        for t in range(len(table)):
             self.scores += rewards[t]
             self.lengths += is_real[t]
             for i in np.flatnonzero(ended[t] & self.is_logged).tolist():
-                named = zip(self.keys, numbers[t, i].tolist(), strict=True)
+                named = zip(self.keys, infos[t, :, i].tolist(), strict=True)
                 info = {key: number for key, number in named if not math.isnan(number)}
-                episodes.append(Episode(self.steps + i + 1, self.scores[i], self.lengths[i], info))
+                score, length = float(self.scores[i]), int(self.lengths[i])
+                episodes.append(Episode(self.steps + i + 1, score, length, info))
             self.scores[ended[t]] = self.lengths[ended[t]] = 0
             self.steps += self.size
-        return columns, episodes
-
-    def play_first_episodes(self, policy: Policy) -> list[Episode]:
-        first: dict[int, Episode] = {}
-        no_noise = np.zeros((self.size, self.env.action_size), np.float32)
-        while len(first) < self.size and self.steps < LONGEST_EPISODE * self.size:
-            self.step(torch.from_numpy(policy(self.obs.numpy(), no_noise)))
-            for episode in self.fetch()[1]:
-                first.setdefault((episode.step - 1) % self.size, episode)
-        cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in self.scores]
-        return [first.get(i, cut[i]) for i in range(self.size)]
+        return [is_real, obs, actions, next_obs, rewards, terminated, ended, infos], episodes
 
     def state_dict(self) -> State:
-        steps = self.steps + self.size * len(self.pending)
-        return {"envs": [{"env_state": self.env.get_state()}], "steps": steps}
+        return {"envs": [{"env_state": self.env.get_state()}], "steps": self.steps}
 
     def load_state_dict(self, state: State) -> None:
         """No simulator's episodes can be restored, so new ones start."""
@@ -1191,10 +1386,31 @@ class BatchedEnv:
         self.reset(derive_seed(self.env.args.seed, state["steps"]), state["steps"])
 
 
-def open_batch(args: Args, run: "Run") -> BatchedEnv:
-    """The episodes of 256 random envs tell as much as those of thousands."""
+def first_steps_of_a_batch(env: Env, seed: int) -> list[Any]:
+    batch, rng = BatchedEnv(env, torch.device("cpu"), seed), np.random.default_rng(0)
+    for actions in rng.uniform(-1, 1, (5, batch.size, env.action_size)):
+        batch.step(torch.from_numpy(actions).float())
+    (_, obs, _, _, rewards, *_), _ = batch.fetch()
+    return [obs.tolist(), rewards.tolist()]
+
+
+def open_batch(args: Args, run: "Run", keys: Sequence[str] = ()) -> BatchedEnv:
+    try_seeds(args, first_steps_of_a_batch)
     env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
-    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), most_logged=256)
+    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), keys)
+
+
+def evaluate_batch(env: Env, policy: Policy) -> list[Episode]:
+    batch = BatchedEnv(env, torch.device("cpu"), seed=0)
+    batch.is_logged[:] = True
+    first: dict[int, Episode] = {}
+    no_noise = np.zeros((batch.size, env.action_size), np.float32)
+    while len(first) < batch.size and batch.steps < LONGEST_EPISODE * batch.size:
+        batch.step(torch.from_numpy(policy(batch.obs.numpy(), no_noise)))
+        for episode in batch.fetch()[1]:
+            first.setdefault((episode.step - 1) % batch.size, episode)
+    cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in batch.scores]
+    return [first.get(i, cut[i]) for i in range(batch.size)]
 
 
 # Workers
@@ -1247,6 +1463,15 @@ class Workers:
                     raise RunError(f"a worker process died with exit code {process.exitcode}")
         return results
 
+    def evaluate(self, run: "Run", env: Env, policy: Policy) -> list[Episode]:
+        """Episodes that may depend on those before are played in turn, on `env`."""
+        seeds = range(run.args.eval_episodes)
+        if not self.processes or env.stateful or not run.episodes_repeat or env is run.env:
+            return play_episodes(env, policy, seeds)
+        shares = np.array_split(seeds, min(self.shares, len(seeds)))
+        jobs = [(policy, share.tolist()) for share in shares]
+        return [episode for share in self.map(play_episodes, jobs) for episode in share]
+
     def close(self) -> None:
         for process in self.processes.values():
             if process.pid and process.is_alive():
@@ -1278,10 +1503,12 @@ def serve(args: Args, pipe: multiprocessing.connection.Connection, number: int, 
     seed_globals(args.seed, number + 1)
     with ExitStack() as cleanup:
         own_envs = cache(partial(open_envs, args, cleanup, number, count))  # at the first job
+        evaluation_env = cache(lambda: cleanup.enter_context(closing(Env(args))))
         while True:
             function, job = pickle.loads(pipe.recv_bytes())
             try:
-                result = function(own_envs(), *job)
+                envs = evaluation_env() if function is play_episodes else own_envs()
+                result = function(envs, *job)
             except RunError as error:
                 result = error
             pipe.send_bytes(pickle.dumps(result, protocol=5))
@@ -1355,8 +1582,15 @@ def seed_globals(seed: int, process: int) -> None:
     random.seed(derive_seed(seed, 2**31 + 1, process))
 
 
-def set_up_torch(args: Args) -> torch.device:
+def switch(cleanup: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set one of torch's process-wide switches, until the run ends."""
+    cleanup.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def set_up_torch(args: Args, cleanup: ExitStack) -> torch.device:
     torch.manual_seed(derive_seed(args.seed))
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(args.torch_threads or min(count_cores(), 4))
     if os.environ.get("MUJOCO_GL", "").lower() == "osmesa":  # whose LLVM clashes with Triton's
         sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
@@ -1364,15 +1598,17 @@ def set_up_torch(args: Args) -> torch.device:
     torch.empty(30 * 2**20, dtype=torch.uint8)
     if not (args.cuda and torch.cuda.is_available()):
         # Before each step, optimisers ask the GPU whether it records a graph, which starts CUDA.
-        torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda _: None  # type: ignore
+        question = "_accelerator_graph_capture_health_check"
+        switch(cleanup, torch.optim.Optimizer, question, lambda _: None)
         return torch.device("cpu")
-    with suppress(AttributeError):  # since torch 2.14, some products need a C compiler without this
-        torch.backends.python_native.triton.enabled = False  # type: ignore[attr-defined]
+    if native := getattr(torch.backends, "python_native", None):  # torch 2.14's needs a C compiler
+        switch(cleanup, native.triton, "enabled", False)
+    switch(cleanup, torch.backends.cuda.matmul, "allow_tf32", args.tf32)
     if args.torch_deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.use_deterministic_algorithms(args.torch_deterministic, warn_only=True)
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS reads once
+        switch(cleanup, torch.utils.deterministic, "fill_uninitialized_memory", False)
+        cleanup.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         torch.ones(1, device="cuda").sum().item()
     except RuntimeError as error:  # such as a build of torch that has no kernels for this card
@@ -1791,7 +2027,12 @@ class Run:
         seed_globals(args.seed, 0)
         self.env = cleanup.enter_context(closing(Env(args, args.eval_episodes)))
         check_settings(args, self.env)
-        self.recent_obs = deque(check_env(args, self.env), maxlen=64)
+        check_env(self.env)
+        self.recent_obs: deque[np.ndarray] = deque(maxlen=64)
+        if not self.env.is_batched:  # open_batch tries those
+            steps, self.episodes_repeat = try_seeds(args, first_steps)
+            self.recent_obs.extend(np.array(steps, np.float32)[:, :-1])
+        self.checks: list[Callable[[], None]] = []  # which must pass before anything is saved
         self.parts: State = {}
         self.config: State = {}
         self.result: State = {}
@@ -1870,7 +2111,7 @@ class Run:
             self.stop()
 
     def advance(
-        self, steps: int, obs: np.ndarray, episodes: list[Episode], metrics: State, warm_up: bool
+        self, steps: int, obs: Rows, episodes: list[Episode], metrics: State, warm_up: bool
     ) -> None:
         """Count and log the steps that were just learned from, at the end of a `changing` block."""
         for tag, value in metrics.items():
@@ -1892,8 +2133,12 @@ class Run:
         if metrics:
             speed = progress.steady_steps / progress.steady_seconds
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
-        rows = obs.reshape(-1, self.env.obs_size)
-        self.recent_obs.extend(rows[:: len(rows) // 64 + 1].copy())
+        if metrics or isinstance(obs, np.ndarray):  # a GPU is waited for only with the metrics
+            rows = obs.reshape(-1, self.env.obs_size)
+            sample = rows[:: len(rows) // 64 + 1]
+            self.recent_obs.extend(
+                (to_numpy(sample) if isinstance(sample, Tensor) else sample).copy()
+            )
         self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -1922,10 +2167,11 @@ class Run:
             if self.definition.env_is_unchanged():
                 env = stack.enter_context(closing(Env(args, args.eval_episodes)))
             env.set_state(self.snapshot["collector"]["envs"][0]["env_state"])
-            measured = evaluate(args, env, self.policy(self.parts["agent"]))
+            measured = measure(args, play_evaluation(self, env, self.policy(self.parts["agent"])))
         means = {f"eval/{key}": float(np.mean(each)) for key, each in measured.items() if each}
         mean, std = means["eval/episodic_return"], float(np.std(measured["episodic_return"]))
         with self.changing():
+            self.check()
             self.curves.log(means, self.steps)
             is_best = all(mean > earlier for _, earlier, _ in evaluations)
             evaluations.append((self.steps, mean, std))
@@ -1934,6 +2180,12 @@ class Run:
                 self.save_policy("best_policy.pt")
             if args.keep_policies:
                 self.save_policy(f"policies/step_{self.steps}.pt")
+
+    def check(self) -> None:
+        if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
+            raise RunError("the weights are NaN or infinite: try a lower learning rate")
+        for check in self.checks:
+            check()
 
     def save_policy(self, name: str) -> None:
         args, agent, evaluations = self.args, self.parts["agent"], self.progress.evaluations
@@ -1952,8 +2204,7 @@ class Run:
     def save_checkpoint(self, message: str = "") -> None:
         start, every = time.perf_counter(), self.args.checkpoint_secs
         with self.changing():
-            if not all(each.isfinite().all() for each in self.parts["agent"].state_dict().values()):
-                raise RunError("the weights are NaN or infinite: try a lower learning rate")
+            self.check()
             if every:
                 events = self.folder.glob(EVENT_FILES)
                 self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
@@ -2073,6 +2324,8 @@ def read_settings(args: Args, typed: list[str] | None) -> list[str]:
             flags = default_flags({}) | stored["args"]  # --tuned sets no flag that the run lacks
             flags |= {"overwrite": False} | given
             typed = typed + stored.get("typed", [])
+            if "cuda_graphs" not in typed:  # its default is this script's, not the earlier one's
+                flags.pop("cuda_graphs", None)
     if flags.get("init_from"):
         with suppress(RunError):  # a program may make its Args before it trains the source
             shaped = load(find_source(flags)).get("settings", {})

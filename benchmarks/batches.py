@@ -1,4 +1,4 @@
-"""speed.py's contestants on batched envs: the peers on EnvPool, bare EnvPool, and a toy batch."""
+"""The contestants on batched envs: the peers on EnvPool, bare EnvPool, and a toy batch."""
 
 import tempfile
 import time
@@ -11,8 +11,15 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 STEPS, EPOCHS, MINIBATCHES, LAYERS = 24, 5, 4, [128, 128]  # the usual batch of a robot's PPO
-FLAGS = f"--num_steps {STEPS} --update_epochs {EPOCHS} --num_mini_batches {MINIBATCHES}".split()
-FLAGS += ["--hidden_sizes", str(LAYERS), "--critic_sizes", str(LAYERS)]
+
+
+def flags(job: dict[str, Any]) -> list[str]:
+    layers = str(job.get("layers", LAYERS))
+    shape = f"--num_steps {STEPS} --update_epochs {EPOCHS} --num_mini_batches {MINIBATCHES}"
+    words = [*shape.split(), "--hidden_sizes", layers, "--critic_sizes", layers]
+    if job["env_id"] == "batches:Toy-v0" and job["cuda"]:
+        words += ["--env_kwargs", '{"device": "cuda"}']
+    return [*words, "--num_envs", str(job["envs"])]
 
 
 class Toy(VectorEnv):
@@ -21,16 +28,18 @@ class Toy(VectorEnv):
     single_observation_space = gym.spaces.Box(-np.inf, np.inf, (48,))
     single_action_space = gym.spaces.Box(-1, 1, (12,))
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, device: str = "cpu") -> None:
+        self.device = device
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.SAME_STEP}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        self.obs, self.times = torch.zeros(self.num_envs, 48), torch.arange(self.num_envs)
+        self.obs = torch.zeros(self.num_envs, 48, device=self.device)
+        self.times = torch.arange(self.num_envs, device=self.device)
         return self.obs, {}
 
     def step(self, actions: torch.Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.times += 1
-        final, ended = 0.9 * self.obs + actions.cpu().repeat(1, 4), self.times % 100 == 0
+        final, ended = 0.9 * self.obs + actions.repeat(1, 4), self.times % 100 == 0
         self.obs = final * ~ended[:, None]
         return self.obs, -final[:, 0].abs(), ended & False, ended, {"final_obs": final}
 
@@ -61,14 +70,17 @@ def train_rsl_rl(job: dict[str, Any], tick: Callable[[int], None]) -> None:
     from rsl_rl.runners import OnPolicyRunner
     from tensordict import TensorDict
 
-    pool, where = make_pool(job), "cuda" if job["cuda"] else "cpu"
+    where, is_toy = "cuda" if job["cuda"] else "cpu", job["env_id"] == "batches:Toy-v0"
+    pool = Toy(job["envs"], where) if is_toy else make_pool(job)
+    actions_of_one: Any = pool.single_action_space if is_toy else pool.action_space
+    torch.backends.cuda.matmul.allow_tf32 = True  # as Isaac Lab's and mjlab's scripts set it
 
-    def as_groups(obs: np.ndarray) -> Any:
+    def as_groups(obs: Any) -> Any:
         return TensorDict({"all": torch.as_tensor(obs).float()}, [len(obs)])
 
     class Envs:
-        num_envs, num_actions, device = job["envs"], pool.action_space.shape[0], "cpu"
-        cfg, steps = None, 0
+        num_envs, num_actions = job["envs"], actions_of_one.shape[0]
+        cfg, steps, device = None, 0, where if is_toy else "cpu"
 
         def get_observations(self) -> Any:
             return as_groups(pool.reset()[0])
@@ -77,11 +89,12 @@ def train_rsl_rl(job: dict[str, Any], tick: Callable[[int], None]) -> None:
             if self.steps and self.steps % STEPS == 0:
                 tick(self.steps * self.num_envs)
             self.steps += 1
-            obs, rewards, terminated, truncated, _ = pool.step(actions.clamp(-1, 1).numpy())
+            given: Any = actions.clamp(-1, 1)
+            obs, rewards, terminated, truncated, _ = pool.step(given if is_toy else given.numpy())
             ended, extras = terminated | truncated, {"time_outs": torch.as_tensor(truncated)}
             return as_groups(obs), torch.as_tensor(rewards).float(), torch.as_tensor(ended), extras
 
-    network: dict[str, Any] = {"class_name": "MLPModel", "hidden_dims": LAYERS}
+    network: dict[str, Any] = {"class_name": "MLPModel", "hidden_dims": job.get("layers", LAYERS)}
     network |= {"activation": "tanh", "obs_normalization": True}
     ppo: dict[str, Any] = {"class_name": "PPO", "schedule": "fixed", "learning_rate": 3e-4}
     ppo |= {"num_learning_epochs": EPOCHS, "num_mini_batches": MINIBATCHES}

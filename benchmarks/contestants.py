@@ -1,4 +1,4 @@
-"""One timed training of one library, in a process of its own. speed.py starts it."""
+"""One timed training of one library, in a process of its own. speed.py and gpu.py start it."""
 
 import importlib
 import itertools
@@ -67,9 +67,36 @@ class Clock:
         setattr(kind, method, timed)
 
 
+class Turns(Clock):
+    """It reports after its warm-up and after each turn. A line of input starts the next turn."""
+
+    def tick(self, steps: int) -> None:
+        try:
+            super().tick(steps)
+        except TimeIsUp:
+            print(f"\n{json.dumps(self.result())}", flush=True)
+            if not sys.stdin.readline():
+                raise
+            self.ticks, self.untimed = [], 0
+
+
 def load_script(method: str) -> Any:
     sys.path.insert(0, str(Path(__file__).parent.parent))
     return importlib.import_module(SCRIPTS[method])
+
+
+def time_the_parts(job: dict[str, Any], clock: Clock, script: Any) -> None:
+    if job["env_id"] == "batches:Toy-v0":  # the rest is the script's own work
+        clock.count_as("the env", importlib.import_module("batches").Toy, "step")
+        clock.count_as("the networks' work", script.Agent, "act")
+        clock.count_as("the networks' work", script.Learner, "values")
+        clock.count_as("the networks' work", script.Learner, "gradient_step")
+    elif job["method"] in ("spo", "ppo"):
+        clock.count_as("the update", script.Learner, "update")
+    if "--her" in job.get("flags", []):  # all sampling, and what collecting adds to the plain kind
+        clock.count_as("hindsight", script.HindsightBuffer, "sample")
+        clock.count_as("hindsight", script.HindsightBuffer, "end_episode")
+        clock.count_as("hindsight", script.Normalisers, "see")
 
 
 def ours(job: dict[str, Any], clock: Clock) -> None:
@@ -82,23 +109,14 @@ def ours(job: dict[str, Any], clock: Clock) -> None:
             clock.tick(run.steps)
 
     script.Run.advance = timed_advance
-    if job["env_id"] == "batches:Toy-v0":  # the rest is the script's own work
-        clock.count_as("the env", importlib.import_module("batches").Toy, "step")
-        clock.count_as("the networks' work", script.Agent, "act")
-        clock.count_as("the networks' work", script.Learner, "values")
-        clock.count_as("the networks' work", script.Learner, "gradient_step")
-    elif job["method"] in ("spo", "ppo"):
-        clock.count_as("the update", script.Learner, "update")
-    if "--her" in job.get("flags", []):  # all sampling, and what collecting adds to the plain kind
-        clock.count_as("hindsight", script.HindsightBuffer, "sample")
-        clock.count_as("hindsight", script.HindsightBuffer, "end_episode")
-        clock.count_as("hindsight", script.Normalisers, "see")
+    if not job.get("takes_turns"):
+        time_the_parts(job, clock, script)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--env_id", job["env_id"], "--run_dir", folder, "--eval_every", "0"]
         flags += ["--learning_starts", str(WARM_UP)] if job["method"] in OFF_POLICY else []
         flags += ["--torch_threads", str(job["threads"])] if "threads" in job else []
         if "envs" in job:
-            flags += ["--num_envs", str(job["envs"]), *importlib.import_module("batches").FLAGS]
+            flags += importlib.import_module("batches").flags(job)
         script.train(script.parse_args([*flags, "--cuda", str(job["cuda"]), *job.get("flags", [])]))
 
 
@@ -185,7 +203,7 @@ def record_ars(env_id: str) -> list[tuple[int, list[np.ndarray]]]:
     ars = load_script("ars")
     args = ars.parse_args(["--env_id", env_id])
     with ExitStack() as cleanup:
-        run = ars.Run(args, cleanup, ars.set_up_torch(args))
+        run = ars.Run(args, cleanup, ars.set_up_torch(args, cleanup))
         agent = ars.Agent(args, run.env)
         for _ in range(2):
             directions, plans = ars.plan_trials(args, run, agent, args.noise[0])
@@ -198,10 +216,8 @@ def record_ars(env_id: str) -> list[tuple[int, list[np.ndarray]]]:
 
 def step_bare_env(env_id: str, seconds: float, episodes: Any) -> float:
     import gymnasium as gym
-    import mujoco
 
     env = gym.make(env_id, disable_env_checker=True)
-    mujoco.set_mjcb_time(None)  # as the scripts do
     space: Any = env.action_space
     noise = np.random.default_rng(1).normal(size=(1000, *space.shape)).clip(space.low, space.high)
     turns = itertools.cycle(episodes or [(None, noise.astype(space.dtype))])
@@ -231,11 +247,15 @@ def bare_products(job: dict[str, Any]) -> float:
     import torch
 
     script = load_script(job["method"])
-    args = script.parse_args(["--env_id", job["env_id"], "--cuda", str(job["cuda"])])
-    device, env = script.set_up_torch(args), script.Env(args)
+    args = script.parse_args(
+        ["--env_id", job["env_id"], "--cuda", str(job["cuda"]), "--no_cuda_graphs"]
+    )
+    cleanup = ExitStack()
+    run = script.Run(args, cleanup, script.set_up_torch(args, cleanup))
+    device, env = run.device, run.env
     buffer = script.ReplayBuffer(args, env, device)
     buffer.add(np.zeros((1, sum(buffer.widths))))
-    learner = script.Learner(args, script.Agent(args, env).to(device), buffer, None)
+    learner = script.Learner(args, run, script.Agent(args, env).to(device), buffer, None)
     with torch.profiler.profile(record_shapes=True) as profile:
         learner.update(args.learning_starts, args.learning_starts + args.policy_delay)
     products = []
@@ -257,7 +277,7 @@ def main() -> None:
     if limit := {"envs": bare_envs, "products": bare_products}.get(job["library"]):
         print(json.dumps({"sps": limit(job)}))
         return
-    clock = Clock(job)
+    clock = Turns(job) if job.get("takes_turns") else Clock(job)
     try:
         others = {
             "sb3_contrib": contrib_ars,

@@ -48,7 +48,8 @@ def main() -> None:
     def act(obs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return model.policy.scale_action(model.predict(obs, deterministic=True)[0])
 
-    scores = script.evaluate(ours, script.Env(ours), act)["episodic_return"]
+    episodes = script.play_episodes(script.Env(ours), act, range(ours.eval_episodes))
+    scores = [episode.score for episode in episodes]
     print(f"Evaluation return {np.mean(scores):,.1f} after {model.num_timesteps:,} steps.")
 
 

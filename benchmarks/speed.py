@@ -39,7 +39,7 @@ TASKS = {
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 
-def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
+def contest(method: str) -> dict[str, list[Job]]:
     """Each row of a method's table, with the set-ups that it may choose from."""
     envs = {"Limit: bare envs": [{"library": "envs", "threads": CORES}]}
     if method == "ars":
@@ -92,8 +92,8 @@ def contest(method: str, cuda: bool) -> dict[str, list[Job]]:
     for script in ["spo", "ppo"] if method == "ppo" else [method]:
         job = {"library": "ours", "method": script}
         rows[script.upper()] = [job]
-        if cuda:
-            rows[f"{script.upper()} --cuda_graphs"] = [job | {"flags": ["--cuda_graphs"]}]
+        if script == "spo":
+            rows["SPO --compile"] = [job | {"flags": ["--compile"]}]
     for name, library in PEERS.items():
         rows[f"{name} {method.upper()}"] = [
             {"library": library, "method": method, "threads": threads, "subprocesses": subprocesses}
@@ -122,10 +122,14 @@ def measure(job: Job) -> dict[str, Any]:
 
 
 def measure_one(job: Job) -> dict[str, Any]:
-    command = [sys.executable, str(Path(__file__).with_name("contestants.py")), json.dumps(job)]
+    command = [
+        sys.executable,
+        str(Path(__file__).resolve().with_name("contestants.py")),
+        json.dumps(job),
+    ]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         launch, peak = time.time(), 0
-        process = psutil.Popen(command, stdout=output, stderr=errors)
+        process = psutil.Popen(command, stdout=output, stderr=errors, cwd=tempfile.gettempdir())
         while process.poll() is None:
             peak = max(peak, memory_of(process))
             with suppress(psutil.TimeoutExpired):
@@ -194,7 +198,7 @@ def main() -> None:
         for env_id in args.env_id or TASKS[method]:
             common = {"env_id": env_id, "cuda": cuda, "seconds": args.seconds}
             jobs = {}
-            for name, options in contest(method, cuda).items():
+            for name, options in contest(method).items():
                 trial = common | {"seconds": args.seconds / 2}
                 if len(options) > 1:
                     options.sort(key=lambda option: -measure(option | trial)["sps"])

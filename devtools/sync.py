@@ -18,17 +18,17 @@ SCRIPTS = sorted({*ON_POLICY, *OFF_POLICY, "ars.py"})
 # Of a class that is listed, the family still shares each member that is not.
 DIFFER_IN_A_FAMILY = {
     ON_POLICY: """
-        ALGORITHM Args Args.learning_rate Agent Agent.__init__ Agent.distribution Agent.act Batch
-        Batch.value compute_loss Learner Learner.__init__ Learner.prepare Learner.estimate
+        ALGORITHM SEAL Args Args.learning_rate Agent Agent.__init__ Agent.distribution Agent.act
+        Batch Batch.value compute_loss Learner Learner.__init__ Learner.prepare Learner.estimate
         Learner.update train check_settings count_outputs to_env_action batch_decoder
         play_evaluation describe_actor act_in_numpy SHAPING_FLAGS
     """.split(),
     OFF_POLICY: """
-        ALGORITHM Args Args.num_critics Args.policy_delay Args.pre_tanh_reg Args.lr_schedule Agent
-        Agent.__init__ Agent.act critic_loss actor_loss compute_loss Collector Collector.__init__
-        Collector.draw_noise Collector.state_dict Collector.load_state_dict Learner Learner.__init__
-        Learner.gradient_step check_settings describe_actor act_in_numpy default_flags SHAPING_FLAGS
-        kept_weights other_inputs
+        ALGORITHM SEAL Args Args.num_critics Args.policy_delay Args.pre_tanh_reg Args.lr_schedule
+        Agent Agent.__init__ Agent.act critic_loss actor_loss compute_loss Collector
+        Collector.__init__ Collector.draw_noise Collector.state_dict Collector.load_state_dict
+        Learner Learner.__init__ Learner.gradient_step check_settings describe_actor act_in_numpy
+        default_flags SHAPING_FLAGS kept_weights other_inputs
     """.split(),
 }
 DIFFER_BETWEEN_FAMILIES = """

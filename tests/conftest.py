@@ -2,6 +2,7 @@ import ast
 import gc
 import os
 import sys
+from contextlib import nullcontext
 from functools import cache
 
 import gymnasium as gym
@@ -10,7 +11,9 @@ import torch
 import torch._dynamo  # optimisers import it, which would cost each forked run seconds
 from hypothesis import settings
 
+import emulated_gpu
 import toy_envs
+from emulated_gpu import HAS_GPU
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -48,3 +51,10 @@ def forget_modules(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield forget
     forget()
+
+
+@pytest.fixture
+def gpu():
+    """The emulated GPU, or None where there is a real one."""
+    with nullcontext() if HAS_GPU else emulated_gpu.emulate() as device:
+        yield device

@@ -3,7 +3,8 @@
 A tensor is "on the GPU" if its storage carries a mark. Such tensors obey CUDA's rules: they do not
 mix with host tensors, NumPy cannot read them, a forked child cannot use them, and they have their
 own random stream. A graph is a list of kernels that is run again on the same memory, without the
-Python around them. The arithmetic is the CPU's: docs/runs.md says what that leaves untested.
+Python around them. What a non_blocking copy brings to the host is NaN until the host has waited.
+The arithmetic is the CPU's: docs/runs.md says what that leaves untested.
 """
 
 import os
@@ -17,8 +18,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+HAS_GPU = torch.cuda.is_available()
+emulated_only = pytest.mark.skipif(HAS_GPU, reason="it asks the emulator")
 aten = torch.ops.aten
-ATTRIBUTES = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
+ATTRIBUTES = {"device": torch.device("cuda", 0), "is_cuda": True}
 
 
 def tensors_in(*things):
@@ -27,6 +30,10 @@ def tensors_in(*things):
 
 def is_marked(tensor):
     return getattr(tensor.untyped_storage(), "on_emulated_gpu", False)
+
+
+def is_cpu(tensor):
+    return not is_marked(tensor)
 
 
 def mark(result, on_gpu=True):
@@ -46,22 +53,37 @@ class Device:
 
     def __init__(self):
         self.owner, self.generator = os.getpid(), torch.Generator()
-        self.waits = self.replays = 0
+        self.waits = self.replays = self.captures = 0
+        self.in_flight = []  # host tensors, each with the values that are on their way to it
         self.recording = None  # the graph that is being captured
         self.is_current = False  # whether a tensor made from nothing is made here
 
-    def wait(self, cause):
-        """The host needs a result, so it would wait for all queued kernels."""
+    def wait(self, cause, copies=None):
+        """The host needs a result, so it would wait for queued kernels, and for these copies."""
+        self.forbid_in_a_capture(cause)
+        self.waits += 1
+        with unobserved():
+            for tensor, values in self.in_flight if copies is None else copies:
+                tensor.copy_(values)
+        self.in_flight = [] if copies is None else self.in_flight[len(copies) :]
+
+    def forbid_in_a_capture(self, cause):
         if self.recording:
             raise RuntimeError(f"{cause} is not permitted while a CUDA graph is captured")
-        self.waits += 1
 
-    def transfer(self, tensor, to_gpu):
+    def copy(self, non_blocking):
+        (self.forbid_in_a_capture if non_blocking else self.wait)("a copy between devices")
+
+    def transfer(self, tensor, to_gpu, non_blocking=False):
         if is_marked(tensor) == to_gpu:
             return tensor
-        self.wait("a copy between devices")
+        self.copy(non_blocking)
         with unobserved():
-            return mark(tensor.clone(), to_gpu)
+            moved = mark(tensor.clone(), to_gpu)
+            if non_blocking and not to_gpu:
+                self.in_flight.append((moved, moved.clone()))
+                moved.fill_(torch.nan)
+            return moved
 
     def launch(self, kernel, args, kwargs):
         if torch.Tag.nondeterministic_seeded not in kernel.tags:
@@ -106,12 +128,13 @@ class Placement(TorchFunctionMode):
             self.device.is_current = before
 
     def to(self, tensor, *args, copy=False, **kwargs):
-        place, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        place, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         if like := tensors_in(args):
             to_gpu = is_marked(like[0])
         else:
             to_gpu = place.type == "cuda" if place else is_marked(tensor)
-        return self.device.transfer(tensor, to_gpu).to(dtype or tensor.dtype, copy=copy)
+        moved = self.device.transfer(tensor, to_gpu, non_blocking)
+        return moved.to(dtype or tensor.dtype, copy=copy)
 
 
 class Kernels(TorchDispatchMode):
@@ -129,7 +152,7 @@ class Kernels(TorchDispatchMode):
             if not on_gpu or kernel.is_view or kernel.namespace != "aten":
                 return kernel(*args, **kwargs)
             written = written_by(kernel, args, kwargs)
-            self.check(kernel, inputs, written)
+            self.check(kernel, args, inputs, written)
             if device.recording:
                 device.recording.overwritten += [(tensor, tensor.clone()) for tensor in written]
             result = device.launch(kernel, args, kwargs)
@@ -138,12 +161,14 @@ class Kernels(TorchDispatchMode):
                 device.recording.kernels.append((kernel, args, kwargs, made))
             return result
 
-    def check(self, kernel, inputs, written):
+    def check(self, kernel, args, inputs, written):
         if os.getpid() != self.device.owner:
             raise RuntimeError("CUDA cannot be used in a forked child")
         on_host = [tensor for tensor in inputs if not is_marked(tensor)]
         if on_host and kernel is aten.copy_.default:
-            self.device.wait("a copy between devices")
+            self.device.copy(non_blocking=is_marked(args[0]) and any(args[2:]))
+        elif on_host and kernel is aten.index.Tensor and is_marked(args[0]):
+            self.device.copy(non_blocking=False)  # of the indices
         elif any(tensor.ndim for tensor in on_host) or not all(map(is_marked, written)):
             raise RuntimeError(f"{kernel} got tensors on two devices, cuda:0 and cpu")
         if kernel is aten.index.Tensor:  # only a mask makes its size depend on values
@@ -167,8 +192,10 @@ class Graph:
         self.device, self.kernels, self.overwritten = device, [], []
 
     @contextmanager
-    def capture(self, stream=None):
+    def capture(self, stream=None, capture_error_mode=None):
         """On a GPU nothing runs during a capture, so here all that ran is undone."""
+        self.device.wait("a capture")
+        self.device.captures += 1
         self.device.recording, state = self, self.device.generator.get_state()
         try:
             yield
@@ -199,6 +226,18 @@ class Stream:
         """Kernels run at once here, so there is nothing to wait for."""
 
 
+class Event:
+    def __init__(self, device):
+        self.device, self.copies = device, []
+
+    def record(self):
+        self.copies = list(self.device.in_flight)
+
+    def synchronize(self):
+        waiting = [id(each) for each in self.device.in_flight]
+        self.device.wait("an event", [each for each in self.copies if id(each) in waiting])
+
+
 @contextmanager
 def emulate():
     device = Device()
@@ -212,19 +251,21 @@ def emulate():
         "CUDAGraph": lambda: Graph(device),
         "graph": Graph.capture,
         "Stream": lambda: Stream(device),
+        "Event": lambda: Event(device),
         "current_stream": lambda: Stream(device),
         "stream": nullcontext,
     }
     optimizer, method = torch.optim.Optimizer, "_group_tensors_by_device_and_dtype"
     true_groups = getattr(optimizer, method)
 
-    def groups(lists):  # C++ sees through the marks
-        found = true_groups(lists).items()
+    def groups(lists, with_indices=False):  # C++ sees through the marks
+        found = true_groups(lists, with_indices).items()
         return {(group[0][0][0].device, dtype): group for (_, dtype), group in found}
 
     with pytest.MonkeyPatch.context() as patch, Placement(device), Kernels(device):
         for name, stand_in in stand_ins.items():
             patch.setattr(torch.cuda, name, stand_in)
         patch.setattr(torch.accelerator, "current_stream", stand_ins["current_stream"])
+        patch.setattr(Tensor, "is_cpu", property(is_cpu), raising=False)  # also in a dispatch mode
         patch.setattr(optimizer, method, staticmethod(groups))
         yield device

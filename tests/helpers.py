@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -85,24 +86,38 @@ def import_file(file, name):
     return module
 
 
+def new_run(script, args):
+    """What a collector and a learner ask of a run, without its trials."""
+    with ExitStack() as cleanup:
+        device = script.set_up_torch(args, cleanup)
+    return SimpleNamespace(args=args, device=device, env=script.Env(args))
+
+
 def new_agent(script, text="", **env_kwargs):
     args = settings(script, text, **env_kwargs)
-    script.set_up_torch(args)
-    return args, script.Agent(args, script.Env(args))
+    return args, script.Agent(args, new_run(script, args).env)
 
 
 def new_rollout(script, text="", **env_kwargs):
     """For SPO or PPO: a learner, its collector, and a rollout whose rewards are not yet scaled."""
-    args, agent = new_agent(script, text, **env_kwargs)
-    collector = script.Collector(args, agent, script.Workers(args, ExitStack(), args.num_envs))
+    args = settings(script, text, **env_kwargs)
+    run = new_run(script, args)
+    agent, run.policy = script.Agent(args, run.env), partial(as_policy, script, args)
+    collector = script.Collector(args, run, agent, script.Workers(args, ExitStack(), args.num_envs))
     shape = args.num_steps, args.num_envs
     noise = (
         agent.layout.draw_noise(*shape)
         if script.ALGORITHM == "ppo"
-        else torch.randn(*shape, len(agent.log_std)).numpy()
+        else torch.randn(*shape, len(agent.log_std))
     )
-    rollout, _ = collector.collect(as_policy(script, args, agent), noise)
-    return script.Learner(args, agent, torch.device("cpu")), collector, rollout
+    rollout, _ = collector.collect(noise)
+    return script.Learner(args, run, agent), collector, rollout
+
+
+def play_live(script, agent, obs, noise):
+    """As SAC, TD3 and a batch play an agent."""
+    policy = script.LivePolicy(SimpleNamespace(device=torch.device("cpu")), agent)
+    return policy(torch.as_tensor(obs), torch.as_tensor(noise)).numpy()
 
 
 def as_policy(script, args, agent):
@@ -115,14 +130,14 @@ def as_policy(script, args, agent):
 def new_collector(script, text="", **env_kwargs):
     """For SAC or TD3, with an empty buffer."""
     args = settings(script, text, **env_kwargs)
-    device, env = script.set_up_torch(args), script.Env(args)
-    buffer = script.choose_buffer(args)(args, env, device)
+    run = new_run(script, args)
+    buffer = script.choose_buffer(args)(args, run.env, run.device)
     envs = script.open_envs(args, ExitStack(), None)
-    return script.Collector(args, script.Agent(args, env).to(device), buffer, envs)
+    return script.Collector(args, run, script.Agent(args, run.env).to(run.device), buffer, envs)
 
 
 def step_and_store(collector, warm_up):
-    (steps,), episodes = collector.step(warm_up)
+    steps, episodes = collector.step(warm_up)
     collector.store(steps, episodes)
 
 
@@ -133,9 +148,9 @@ def new_learner(script, text=""):
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim > 0)
     buffer = script.ReplayBuffer(args, script.Env(args), torch.device("cpu"))
     buffer.add(3 * torch.randn(64, 6), torch.randn(64, 3), torch.rand(64) < 0.3)
-    return script.Learner(args, agent, buffer, None), buffer.unpack(
-        buffer.rows[:64], agent.obs_moments
-    )
+    run = SimpleNamespace(args=args, device=torch.device("cpu"))
+    batch = buffer.unpack(buffer.rows[:64], agent.obs_moments)
+    return script.Learner(args, run, agent, buffer, None), batch
 
 
 def one_critic(critics, index, obs, action):

@@ -66,10 +66,6 @@ def convert(old: State, args: State) -> State:
 
     names = ["critics_optimizer", "actor_optimizer", "alpha_optimizer"][: len(groups)]
     optimizer = split_optimizer([old[name]["state"].get(0, {}) for name in names], groups, agent)
-    if "latest" in old["buffer"]:  # --n_step: its rows' places followed from their order
-        steps, envs = old["buffer"]["latest"].shape[:2]
-        places = old["buffer"]["added"] - steps * envs + torch.arange(steps * envs)
-        new["buffer"] = old["buffer"] | {"places": places.view(steps, envs).flip(0)}
     returns = collector.pop("returns", torch.zeros(args["num_envs"], dtype=torch.float64))
     new["normalisers"] = {"returns": returns, "unmerged": collector.pop("unmerged", [])}
     return new | {"learner": {"optimizer": optimizer, "latest": old["learner"]}}

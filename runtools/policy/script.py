@@ -106,7 +106,7 @@ class ScriptAgent:
         if generator is not None:
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(generator.get_state())
-                noise.append(self.draw_noise(1))
+                noise.append(np.asarray(self.draw_noise(1)))
                 generator.set_state(torch.get_rng_state())
         return self.script.to_env_action(self.env.action_space, self.policy(obs[None], *noise)[0])
 

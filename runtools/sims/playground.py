@@ -77,7 +77,8 @@ class Playground(Adapter):
         return to_torch(self.state.obs), {}
 
     def step(self, actions: torch.Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        given = jnp.from_dlpack(torch.as_tensor(actions).contiguous(), copy=True)
+        # Torch copies them, because from_dlpack(copy=True) crashes on a GPU.
+        given = jnp.from_dlpack(torch.as_tensor(actions).clone().contiguous())
         self.state = last = self.compiled.step(self.state, given)
         self.lengths += 1
         terminated, truncated = last.done > 0, self.lengths >= self.compiled.episode_length

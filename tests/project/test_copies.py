@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from devtools import sync
-from helpers import ROOT
+from devtools import seal, sync
+from helpers import GRADIENT_SCRIPTS, ROOT
 
 SOURCES = {script: (ROOT / script).read_text() for script in sync.SCRIPTS}
 
@@ -88,3 +88,9 @@ def test_an_edit_is_noticed_and_reaches_every_copy_with_what_it_needs():
         changed = {name for name in new if new[name] != old.get(name)}
         assert changed == {"write", "LONGEST_EPISODE", "sync_file"}
         assert "posix" in sync.imports(after[script])
+
+
+def test_each_script_with_graphs_is_sealed_as_it_stands():
+    for script in GRADIENT_SCRIPTS:
+        assert not script.IS_EDITED, "run: make sync FROM=<the script that you edited>"
+        assert seal.sealed(script.SCRIPT) == script.SCRIPT != seal.sealed(script.SCRIPT + "#")[:-1]

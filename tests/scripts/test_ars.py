@@ -46,7 +46,7 @@ def test_tied_returns_take_no_step():
 
 
 def plan(args, agent, noise):
-    run = ars.Run(args, ExitStack(), ars.set_up_torch(args))
+    run = ars.Run(args, ExitStack(), torch.device("cpu"))
     return ars.plan_trials(args, run, agent, noise)
 
 
@@ -207,12 +207,8 @@ def test_two_experts_and_a_gate_solve_what_one_linear_policy_cannot():
     result = train(ars, f"{MIRROR} --total_time_steps 2e4 --num_experts 2")
     assert result["eval_return"] > -0.5
     args, from_file = new_agent(ars, f"{MIRROR} --num_experts 2 --init_from run/policy.pt")
-    assert (
-        np.mean(
-            ars.evaluate(args, ars.Env(args), as_policy(ars, args, from_file))["episodic_return"]
-        )
-        == result["eval_return"]
-    )
+    episodes = ars.play_episodes(ars.Env(args), as_policy(ars, args, from_file), range(2))
+    assert np.mean([episode.score for episode in episodes]) == result["eval_return"]
 
 
 def test_a_gate_that_the_format_cannot_describe_leaves_the_weights(monkeypatch):

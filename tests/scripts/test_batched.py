@@ -200,7 +200,7 @@ def test_what_cannot_work_is_refused(script, typed, options, said):
 
 @over([spo, sac])
 def test_a_lost_final_observation_is_never_learned_from(script):
-    assert "without final_obs" in refusal(
+    assert "final_obs of env 0 is NaN, missing" in refusal(
         script, flags(script, LADDER, mode="SameStep", final=False)
     )
 

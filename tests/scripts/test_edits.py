@@ -13,7 +13,6 @@ from torch.distributions import Normal, kl_divergence
 
 from helpers import (
     GRADIENT_SCRIPTS,
-    OFF_POLICY,
     ON_POLICY,
     ROOT,
     SCRIPTS,
@@ -24,6 +23,7 @@ from helpers import (
     new_agent,
     new_learner,
     over,
+    play_live,
     ppo,
     read,
     refusal,
@@ -175,7 +175,7 @@ def test_sac_plays_the_distribution_that_its_loss_was_given():
     obs, noise = torch.randn(5, 3), torch.randn(5, 2)
     mean, log_std = agent.actor(obs).detach().chunk(2, -1)
     expected = (mean + log_std.exp() * noise / 3).tanh()
-    assert copy.LivePolicy(agent)(obs.numpy(), noise.numpy()) == pytest.approx(expected, abs=1e-6)
+    assert play_live(copy, agent, obs, noise) == pytest.approx(expected, abs=1e-6)
     torch.testing.assert_close(agent.sample(obs, noise).action, expected)
 
 
@@ -245,16 +245,13 @@ def test_an_edited_actor_is_not_copied_at_each_step(script, monkeypatch):
     assert len(copies) == 2 * in_a_short_run > 0
 
 
-@over(OFF_POLICY)
-def test_envs_are_played_in_eval_mode_and_updates_made_in_training_mode(script):
+@over(GRADIENT_SCRIPTS)
+def test_envs_are_played_in_eval_mode_and_each_module_gets_its_own_mode_back(script):
     _, agent = new_agent(script)
     agent.actor.append(nn.Dropout())
-    live, obs, noise = (
-        script.LivePolicy(agent),
-        np.ones((50, 3), np.float32),
-        np.zeros((50, 2), np.float32),
-    )
-    assert live(obs, noise).all() and agent.actor[-1].training
+    agent.teacher = nn.BatchNorm1d(3).eval()
+    assert play_live(script, agent, torch.ones(50, 3), torch.zeros(50, 2)).all()
+    assert agent.actor[-1].training and not agent.teacher.training
 
 
 @over(ON_POLICY)

@@ -17,13 +17,19 @@ from helpers import (
     FAMILIES,
     GRADIENT_SCRIPTS,
     OFF_POLICY,
+    WITH_WORKERS,
+    assert_same_run,
+    flags,
+    launch,
     over,
     read,
+    refusal,
     sac,
     spo,
     train,
     train_until,
     wait_for,
+    weights,
 )
 from runtools import folders
 from runtools.sweep import local
@@ -157,3 +163,50 @@ def test_wide_critics_learn_the_same_to_rounding_on_either_kernel(monkeypatch):
         train(sac, f"{text} --run_dir {cpu}")
     losses = [read(f"{cpu}/checkpoint.pt")["learner"]["latest"] for cpu in ("AMD", "Intel")]
     torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-5)
+
+
+@over(WITH_WORKERS)
+@pytest.mark.parametrize(("task", "in_workers"), [("Drift", True), ("SavedLessons", False)])
+def test_evaluations_use_the_workers_where_that_changes_no_score(
+    script, task, in_workers, monkeypatch
+):
+    played_here = []
+
+    def reset(env, seed, plain=script.Env.reset):
+        played_here.extend([seed] * (seed < 2**31))
+        plain(env, seed)
+
+    monkeypatch.setattr(script.Env, "reset", reset)
+    text = f"--env_id toy_envs:{task}-v0 --eval_episodes 5 --eval_every 128"
+    train(script, f"{text} --num_workers 3")
+    assert bool(played_here) != in_workers
+    train(script, f"{text} --run_dir alone")
+    assert_same_run("run", "alone")
+
+
+@over([spo, sac])
+def test_compile_without_a_compiler_gives_one_line_and_no_folder(script, tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("inductor"))
+    process = launch(
+        script.__file__, flags(script, "--compile"), CXX="missing", TORCHINDUCTOR_CACHE_DIR=cache
+    )
+    (line,) = process.communicate(timeout=180)[0].splitlines()
+    assert line.startswith("error: --compile needs a C++ compiler") and os.listdir() == []
+
+
+@over(GRADIENT_SCRIPTS)
+def test_compile_reaches_the_loss_and_is_a_learning_setting_like_tf32(script, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):  # the real one takes half a minute
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    train(script, "--compile")
+    train(script, "--run_dir plain")
+    assert any("mse_loss" in graph.code for graph in graphs)
+    assert weights("run") == weights("plain")
+    for name in "compile", "tf32":
+        words = flags(script, f"--resume --run_dir plain --{name}")
+        assert f"cannot change --{name}" in refusal(script, words)

@@ -8,7 +8,6 @@ from torch.distributions import Normal
 
 from helpers import (
     ON_POLICY,
-    as_policy,
     flags,
     new_agent,
     new_rollout,
@@ -46,7 +45,9 @@ def test_gae_equals_the_sum_that_defines_it(script, bootstrap):
             if ended[t, env]:
                 break
     rollout = rollout._replace(rewards=rewards, terminated=terminated, ended=ended)
-    advantages = script.gae(learner.args, rollout, torch.tensor(value), torch.tensor(next_value))
+    advantages = script.gae(
+        learner.args, rollout, *torch.tensor(np.array([value, next_value])).flatten(1)
+    )
     assert advantages.numpy() == pytest.approx(expected.ravel())
 
 
@@ -82,9 +83,7 @@ def test_a_rollout_has_true_last_observations_and_no_reset_steps(script):
 def test_rewards_are_divided_by_the_deviation_of_the_discounted_return(script):
     _, collector, rollout = new_rollout(script, "--gamma 0.5", length=3)
     collector.scale_rewards(rollout)
-    rollout, _ = collector.collect(
-        as_policy(script, collector.args, collector.agent), rollout.noise
-    )
+    rollout, _ = collector.collect(torch.from_numpy(rollout.noise))
     expected = np.full((16, 4), 3 / np.resize([3, 4.5, 5.25], 32).std())
     assert collector.scale_rewards(rollout).rewards == pytest.approx(expected)
 

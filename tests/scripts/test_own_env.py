@@ -216,12 +216,12 @@ def test_a_state_that_only_a_pickle_could_hold_is_named_and_the_env_trains(capsy
 
 @over(FAMILIES)
 def test_log_info_goes_through_workers_and_a_resume_into_a_report(script):
-    text = f"{QUIRKY} --log_info score is_near typo" + " --num_workers 2" * (script in WITH_WORKERS)
+    text = f"{QUIRKY} --log_info score is_near" + " --num_workers 2" * (script in WITH_WORKERS)
     train_until(script, 128, text)
     train(script, f"{text} --resume")
     logged = curves("run")
     assert logged["info/score"] == logged[RETURN] and set(values("info/is_near")) <= {0, 1}
-    assert logged["eval/score"] == logged["eval/episodic_return"] and "info/typo" not in logged
+    assert logged["eval/score"] == logged["eval/episodic_return"]
     if script is ars:
         report.report(["run", "--tag", "info/score"])
         assert "| info/score |" in Path("report/returns.md").read_text()

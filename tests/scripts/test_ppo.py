@@ -114,7 +114,9 @@ def test_discrete_actions_are_drawn_from_the_softmax():
     args, agent = new_agent(ppo, AIM, actions="discrete")
     agent.actor[-1].bias.data = torch.tensor([0.1, 0.3, 0.6]).log()
     policy = as_policy(ppo, args, agent)
-    picks = policy(np.zeros((20_000, 1), np.float32), agent.layout.draw_noise(20_000)).argmax(1)
+    picks = policy(
+        np.zeros((20_000, 1), np.float32), agent.layout.draw_noise(20_000).numpy()
+    ).argmax(1)
     assert np.bincount(picks) / 20_000 == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
 
 

@@ -107,7 +107,7 @@ def test_a_held_folder_is_refused_until_it_is_free(script):
 @over(FAMILIES)
 def test_best_policy_is_that_of_the_best_evaluation(script, monkeypatch):
     scores = iter([1.0, 5.0, 2.0, 3.0])
-    monkeypatch.setattr(script, "evaluate", lambda *_: {"episodic_return": [next(scores)]})
+    monkeypatch.setattr(script, "measure", lambda *_: {"episodic_return": [next(scores)]})
     result = train(script, "--eval_every 64", length=8)
     assert (read("run/best_policy.pt")["steps"], read("run/policy.pt")["steps"]) == (128, 256)
     assert result["eval_return"] == 3
@@ -116,7 +116,7 @@ def test_best_policy_is_that_of_the_best_evaluation(script, monkeypatch):
 @over(FAMILIES)
 def test_reward_stop_needs_two_in_a_row_and_takes_zero(script, monkeypatch):
     scores = iter([1.0, -1.0, 0.0, 0.0, 9.0])
-    monkeypatch.setattr(script, "evaluate", lambda *_: {"episodic_return": [next(scores)]})
+    monkeypatch.setattr(script, "measure", lambda *_: {"episodic_return": [next(scores)]})
     result = train(script, "--eval_every 64 --reward_stop 0 --total_time_steps 640", length=8)
     assert result["steps"] == 256
 

@@ -1,6 +1,7 @@
 """SAC's losses, against the formulas written another way."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from helpers import (
     new_agent,
     new_learner,
     one_critic,
+    play_live,
     sac,
     train,
     train_until,
@@ -122,5 +124,5 @@ def test_it_plays_the_distribution_that_it_learns():
     obs, noise = torch.randn(5, 3), torch.randn(5, 2)
     mean, log_std = agent.actor(obs).detach().chunk(2, -1)
     expected = (mean + log_std.exp() * noise).tanh()
-    for policy in sac.LivePolicy(agent), as_policy(sac, args, agent):
+    for policy in partial(play_live, sac, agent), as_policy(sac, args, agent):
         assert np.allclose(policy(obs.numpy(), noise.numpy()), expected, atol=1e-6)
