@@ -36,7 +36,7 @@ import time
 import traceback
 import warnings
 import zipfile
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -65,6 +65,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
+from torch.nn.utils import clip_grad_norm_
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -72,7 +73,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "td3"
-SEAL = "b53382307b1deb91"  # the digest of this file's text, as it was released
+SEAL = "8dbfdfac52ed1e19"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -317,8 +318,16 @@ class Moments(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean.float()).div_(self.std.float()).clamp_(-self.clip, self.clip)
 
+    def is_wild(self, rows: Tensor) -> Tensor:
+        """Where a simulator has diverged: rare numbers, a thousand times as far out as is usual."""
+        distance = (rows - self.mean).abs()
+        others = (self.count + 10 * len(rows)).clamp(max=100)  # so that few rows can hold a rarity
+        usual = (distance.sqrt().sum(0) / (len(rows) + others)) ** 2  # which one hardly moves
+        return distance > 1000 * usual.maximum(self.std).clamp(min=1)
+
     def merge(self, samples: Rows) -> None:
-        rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).to(self.mean, copy=True)
+        rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).double()
+        rows = torch.where(self.is_wild(rows), self.mean, rows)
         mean = rows.mean(0)
         self.merge_moments(len(rows), mean, rows.sub_(mean).square_().mean(0))
 
@@ -401,7 +410,7 @@ class ReplayBuffer:
     def load_state_dict(self, state: State) -> None:
         self.added, start = state["added"], 0
         while state["pieces"]:  # each piece is freed as it moves, so nothing is held twice
-            piece = state["pieces"].pop(0)
+            piece = torch.as_tensor(state["pieces"].pop(0))
             self.rows[start : start + len(piece)] = piece
             start += len(piece)
 
@@ -529,7 +538,7 @@ class Learner:
         limits = self.args.critic_grad_norm, self.args.actor_grad_norm
         for group, limit in zip(self.optimizer.param_groups, limits, strict=False):
             if limit is not None:
-                clip_gradient(group["params"], limit)
+                clip_grad_norm_(group["params"], limit, foreach=True)
         self.optimizer.step()
 
     def update(self, before: int, after: int) -> dict[str, float]:
@@ -552,7 +561,6 @@ class Learner:
         has_diverged = loss.is_cpu and not math.isfinite(loss)  # to ask a GPU would be a wait
         if after // period == before // period and not has_diverged:
             return {}
-        flush_denormals(self.optimizer)
         return summarise([self.latest]) | {"charts/learning_rate": self.rates[1] * factor}
 
     def state_dict(self) -> State:
@@ -584,6 +592,7 @@ def train(args: Args) -> State:
             warm_up = run.steps < args.learning_starts
             steps, episodes = collector.step(warm_up)
             with run.changing():  # a stop waits for the end of this block
+                steps = normalisers.tame(steps)
                 collector.store(steps, episodes)
                 normalisers.see(steps, warm_up)
                 if run.device.type == "cuda" and not warm_up:
@@ -679,9 +688,26 @@ class Normalisers:
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
         self.unmerged: list[Tensor] = []  # rows of an observation and a return
         self.count = 0  # of those rows
+        self.largest: State = {}  # in each column of the steps so far, and at least 100
+        self.say_once = cache(say)
         if self.goals and demos and not args.init_from:
             shown = to_numpy(demos.rows[:, : len(agent.obs_moments.mean)])
             agent.obs_moments.merge(self.goals.with_achieved(shown))
+
+    def tame(self, steps: Steps) -> Steps:
+        """A diverged simulator's numbers become 0. In the buffer, one would swamp an update."""
+        for name in "obs", "next_obs", "rewards":
+            values = getattr(steps, name)
+            if name not in self.largest:
+                self.largest[name] = abs(values).max() + 100
+            sizes, largest = abs(values), self.largest[name]
+            if isinstance(values, Tensor) or sizes.max() > largest:  # to ask a GPU would be a wait
+                is_usual = sizes <= 1000 * largest
+                self.largest[name] = (sizes * is_usual).max().clip(min=largest)
+                steps = steps._replace(**{name: values * is_usual})
+                if name == "rewards" and not is_usual.all():
+                    self.say_once("A reward over 1,000 times any before it is learned as 0.")
+        return steps
 
     def see(self, steps: Steps, warm_up: bool) -> None:
         args, agent = self.args, self.agent
@@ -704,10 +730,11 @@ class Normalisers:
                 agent.return_moments.merge(seen[:, -1])
 
     def state_dict(self) -> State:
-        return {"returns": self.returns, "unmerged": self.unmerged}
+        largest = {name: float(size) for name, size in self.largest.items()}
+        return {"returns": self.returns, "unmerged": self.unmerged, "largest": largest}
 
     def load_state_dict(self, state: State) -> None:
-        self.returns = state["returns"].numpy()
+        self.returns, self.largest = np.asarray(state["returns"]), state.get("largest", {})
         self.unmerged = [torch.atleast_2d(rows) for rows in state["unmerged"]]
         self.count = sum(map(len, self.unmerged))
 
@@ -758,7 +785,7 @@ class NStepBuffer(ReplayBuffer):
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self.lengths, envs = state["lengths"].numpy(), len(self.lengths)
+        self.lengths, envs = np.asarray(state["lengths"]), len(self.lengths)
         for age in range(1, (self.latest.maxlen or 0) + 1):
             number = self.added - age * envs
             rows = self.rows[number % len(self.rows) :][:envs].to("cpu", copy=True)
@@ -1250,16 +1277,6 @@ def make_optimizer(
     return optimizer
 
 
-def clip_gradient(parameters: list[nn.Parameter], longest: float) -> Tensor:
-    """It returns the length from before. clip_grad_norm_ takes three times as long."""
-    gradients = [each.grad for each in parameters if each.grad is not None]
-    if not gradients:
-        return torch.zeros(())
-    norm = torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(gradients))
-    torch._foreach_div_(gradients, (norm / longest).clamp(min=1))
-    return norm
-
-
 def speed_up_products(args: Args, run: "Run") -> None:
     """On AMD's CPUs oneDNN multiplies wide layers faster than MKL. Torch uses it only where it may
     round to bfloat16. For these CPUs it does not, and a trial makes sure."""
@@ -1273,14 +1290,6 @@ def speed_up_products(args: Args, run: "Run") -> None:
         fine = torch.full((256, 256), 1 + 2**-20)
         if not (fine @ torch.eye(256)).equal(fine):
             undo()
-
-
-def flush_denormals(optimizer: torch.optim.Optimizer) -> None:
-    """A dead unit's moments decay into numbers that halve Adam's speed on Intel CPUs."""
-    for state in optimizer.state.values():
-        for moment in state.values():
-            if torch.is_tensor(moment) and moment.ndim:
-                moment.copy_(moment.hardshrink(1e-30))
 
 
 def allocate_rows(args: Args, width: int, device: torch.device) -> Tensor:
@@ -1539,6 +1548,21 @@ def act_in_torch(agent: Agent, obs: np.ndarray, noise: np.ndarray) -> np.ndarray
     return torch.cat([agent.act(*row) for row in rows]).numpy()
 
 
+@torch.no_grad()
+def check_agent(agent: Agent, env: "Env") -> None:
+    """Refuse an Agent.act that remembers its calls, which no worker, resume or export would."""
+    trial, actions = copy.deepcopy(agent).cpu().eval(), []
+    with torch.random.fork_rng(devices=[]):
+        for weights in trial.parameters():  # zeros would hide it
+            weights.add_(0.1 * torch.randn_like(weights))
+        first, other = torch.randn(2, 1, env.obs_size)
+        for obs in first, other, first:
+            torch.default_generator.manual_seed(0)
+            actions.append(trial.act(obs.clone(), torch.zeros(1, env.action_size)).clone())
+    if not torch.allclose(actions[0], actions[2], equal_nan=True):
+        raise RunError("Agent.act keeps state between calls: keep it in a wrapper of the env")
+
+
 def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
     """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise."""
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -1582,9 +1606,7 @@ def make_env(args: Args, count: int = 1) -> Any:
 
 
 def clip_to(space: Box, action: np.ndarray) -> np.ndarray:
-    """Half the cost of np.clip, which counts at every step."""
-    above_low = np.maximum(action.reshape(space.shape), space.low)
-    return np.minimum(above_low, space.high, dtype=space.dtype)
+    return action.reshape(space.shape).clip(space.low, space.high, dtype=space.dtype)
 
 
 def find_holder(info: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -1604,19 +1626,27 @@ def as_numbers(values: Any, count: int, name: str) -> Tensor:
         raise RunError(f"the env's {name} must be one number for each env: {error}") from error
 
 
+def name_inputs(space: gym.Space) -> list[str]:
+    """The entries of a Dict in their order, with those of an inner one as key/inner."""
+    entries = space.items() if isinstance(space, gym.spaces.Dict) else []
+    return [f"{key}/{x}".rstrip("/") for key, part in entries for x in name_inputs(part) or [""]]
+
+
 class Env:
     """A Gymnasium env that takes flat actions, and gives flat, finite float32 observations."""
+
+    name = "the env"
 
     def __init__(self, args: Args, count: int = 1) -> None:
         self.args, self.env = args, make_env(args, count)
         self.is_batched = isinstance(self.env, gym.vector.VectorEnv)
-        mujoco.set_mjcb_time(None)  # making an env starts MuJoCo 3's profiler, a tenth of a step
         prefix = "single_" if self.is_batched else ""
         self.obs_space = getattr(self.env, f"{prefix}observation_space")
         self.action_space = getattr(self.env, f"{prefix}action_space")
         if not (self.obs_space.is_np_flattenable and self.action_space.is_np_flattenable):
             raise RunError(f"--env_id {args.env_id} has observations or actions of no fixed size")
         self.obs_size = gym.spaces.flatdim(self.obs_space)
+        self.input_names = name_inputs(self.obs_space)
         self.action_size = count_outputs(self.action_space)
         self.layers: list[Any] = [self.env]  # the wrappers from the outside in, and the env itself
         while isinstance(self.layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
@@ -1638,26 +1668,38 @@ class Env:
         reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
         self.length += 1
         self.score += reward
-        self.observe(obs)
+        self.observe(obs, terminated)
         return self.obs, reward, bool(terminated), bool(terminated or truncated), self.info
 
-    def observe(self, obs: object) -> None:
+    def observe(self, obs: object, is_terminal: bool = False) -> None:
+        """No value is taken of a terminal observation, so for a NaN the one before stands in."""
         try:
             flat = obs if type(self.obs_space) is Box else gym.spaces.flatten(self.obs_space, obs)
-            self.obs = np.array(flat, np.float32).reshape(self.obs_size)  # envs reuse theirs
+            flat = np.array(flat, np.float32).reshape(self.obs_size)  # envs reuse theirs
         except (ValueError, TypeError, LookupError) as error:
             raise RunError(f"an observation does not fit {self.obs_space}: {error}") from error
-        if not (math.isfinite(self.score) and math.isfinite(np.vdot(self.obs, self.obs))):
-            cause = "observation" if math.isfinite(self.score) else "reward"
-            raise RunError(f"the env's {cause} is NaN or overflows at episode step {self.length}")
+        self.is_nan = not math.isfinite(np.vdot(flat, flat))
+        if not math.isfinite(self.score) or (self.is_nan and not is_terminal):
+            cause = f"{self.name}'s {'observation' if math.isfinite(self.score) else 'reward'}"
+            raise RunError(f"{cause} is NaN or overflows at episode step {self.length}")
+        if not self.is_nan:
+            self.obs: np.ndarray = flat
+
+    def read_number(self, key: str) -> float:
+        """From the latest info, or NaN if that does not give it."""
+        value = find_holder(self.info or {}, key).get(key)
+        return math.nan if value is None else as_numbers(value, 1, f"info[{key!r}]").double().item()
 
     def read_info(self) -> dict[str, float]:
-        """The numbers that --log_info asks for, and those that tell of success."""
-        numbers = {}
-        for key in *self.args.log_info, *SUCCESS_KEYS:
-            if (value := find_holder(self.info or {}, key).get(key)) is not None:
-                numbers[key] = as_numbers(value, 1, f"info[{key!r}]").double().item()
-        return numbers
+        """The numbers that --log_info asks for, and those that tell how an episode ended."""
+        numbers = {key: self.read_number(key) for key in (*self.args.log_info, *SUCCESS_KEYS)}
+        given = {key: number for key, number in numbers.items() if not math.isnan(number)}
+        return given | {"ends_in_nan": self.is_nan}
+
+    def check_inputs(self, stored: State, source: Path) -> None:
+        ours, theirs = self.input_names, stored.get("input_names")
+        if ours and theirs and ours != theirs:
+            raise RunError(f"{source} has learned on the inputs {theirs}, and the env gives {ours}")
 
     def get_state(self) -> list[Any]:
         """What the env and its wrappers carry between episodes, as a curriculum does."""
@@ -1671,7 +1713,10 @@ class Env:
 
     def set_state(self, state: list[Any]) -> None:
         for layer, packed in zip(self.stateful, state, strict=False):
-            layer.load_state_dict(unpack(packed))
+            saved = unpack(packed)
+            if self.is_batched:
+                saved = resize(saved, layer.state_dict(), self.env.num_envs)
+            layer.load_state_dict(saved)
 
     def close(self) -> None:
         self.env.close()
@@ -1700,6 +1745,17 @@ def unpack(packed: list[Any]) -> object:
     return {"dict": dict, "list": list, "tuple": tuple}[kind](map(unpack, value))
 
 
+def resize(saved: Any, own: Any, count: int) -> Any:
+    """A batch's state, for one of `count` envs. Its own state shows what is there for each env."""
+    if isinstance(saved, dict) and isinstance(own, dict):
+        return {key: resize(part, own.get(key), count) for key, part in saved.items()}
+    has_rows = isinstance(own, list) or getattr(own, "ndim", 0) > 0
+    if not (has_rows and len(own) == count != len(saved)):
+        return saved
+    rows = [i % len(saved) for i in range(count)]
+    return [saved[i] for i in rows] if isinstance(saved, list) else saved[rows]
+
+
 class Episode(NamedTuple):
     step: int  # of the whole run, when the episode ended
     score: float
@@ -1713,7 +1769,7 @@ class TrainingEnv(Env):
     def __init__(self, args: Args, index: int) -> None:
         super().__init__(args)
         self.index, self.episodes, self.past_steps = index, 0, 0
-        self.previous: State = {}
+        self.name, self.previous = f"env {index}", State()
         self.restart()
 
     def restart(self) -> None:
@@ -1897,9 +1953,12 @@ class BatchedEnv:
             self.mode = AutoresetMode.SAME_STEP
         if self.mode is AutoresetMode.SAME_STEP:
             next_obs = torch.where(ended[:, None], self.final_obs(info), next_obs)
-        else:  # the step after an episode only resets its env
-            self.is_real = ~ended
-        numbers = [self.column(rewards, "reward"), was_real, terminated, ended]
+        # No value is taken of a terminal observation, so for a NaN the one before stands in.
+        ends_in_nan = terminated & ~next_obs.norm(dim=1).isfinite()
+        next_obs = torch.where(ends_in_nan[:, None], last_obs, next_obs)
+        if self.mode is not AutoresetMode.SAME_STEP:  # the next step only resets those envs
+            self.is_real, self.obs = ~ended, next_obs
+        numbers = [self.column(rewards, "reward"), was_real, terminated, ended, ends_in_nan]
         numbers += [self.read_info(info, key, ended) for key in self.keys]
         self.pending.append((last_obs, actions.clone(), next_obs, torch.stack(numbers)))
 
@@ -1937,6 +1996,7 @@ class BatchedEnv:
         norms = torch.stack([rows.norm(dim=-1) for rows in (obs, actions, next_obs)], 1)
         table = to_numpy(torch.cat([norms, numbers], 1))  # [steps, columns, envs], in one wait
         rewards, infos = table[:, 3], table[:, 7:]
+        names = "ends_in_nan", *self.keys
         is_real, terminated, ended = table[:, 4:7].swapaxes(0, 1).astype(bool)
         rewards[~is_real], self.pending, episodes = 0, [], []
         for t, column, env in np.argwhere(~np.isfinite(table[:, :4])):
@@ -1946,14 +2006,17 @@ class BatchedEnv:
         for t in range(len(table)):
             self.scores += rewards[t]
             self.lengths += is_real[t]
-            for i in np.flatnonzero(ended[t] & self.is_logged).tolist():
-                named = zip(self.keys, infos[t, :, i].tolist(), strict=True)
+            for i in np.flatnonzero(ended[t] & (self.is_logged | (infos[t, 0] > 0))).tolist():
+                named = zip(names, infos[t, :, i].tolist(), strict=True)
                 info = {key: number for key, number in named if not math.isnan(number)}
+                info["is_unlogged"] = not self.is_logged[i]
+                info["is_truncated"] = not terminated[t, i]
                 score, length = float(self.scores[i]), int(self.lengths[i])
                 episodes.append(Episode(self.steps + i + 1, score, length, info))
             self.scores[ended[t]] = self.lengths[ended[t]] = 0
             self.steps += self.size
-        return [is_real, obs, actions, next_obs, rewards, terminated, ended, infos], episodes
+        info_rows = infos[:, 1:].swapaxes(1, 2)
+        return [is_real, obs, actions, next_obs, rewards, terminated, ended, info_rows], episodes
 
     def state_dict(self) -> State:
         return {"envs": [{"env_state": self.env.get_state()}], "steps": self.steps}
@@ -1979,16 +2042,28 @@ def open_batch(args: Args, run: "Run", keys: Sequence[str] = ()) -> BatchedEnv:
 
 
 def evaluate_batch(env: Env, policy: Policy) -> list[Episode]:
+    """Each env's first episode, or its second if the batch starts its clocks at random."""
     batch = BatchedEnv(env, torch.device("cpu"), seed=0)
     batch.is_logged[:] = True
-    first: dict[int, Episode] = {}
+    played: list[list[Episode]] = [[] for _ in range(batch.size)]
     no_noise = np.zeros((batch.size, env.action_size), np.float32)
-    while len(first) < batch.size and batch.steps < LONGEST_EPISODE * batch.size:
-        batch.step(torch.from_numpy(policy(batch.obs.numpy(), no_noise)))
-        for episode in batch.fetch()[1]:
-            first.setdefault((episode.step - 1) % batch.size, episode)
-    cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in batch.scores]
-    return [first.get(i, cut[i]) for i in range(batch.size)]
+
+    def play(number: int) -> list[Episode]:
+        most_steps = (number + 1) * LONGEST_EPISODE * batch.size
+        while min(map(len, played)) <= number and batch.steps < most_steps:
+            batch.step(torch.from_numpy(policy(batch.obs.numpy(), no_noise)))
+            for episode in batch.fetch()[1]:
+                played[(episode.step - 1) % batch.size].append(episode)
+        cut = [Episode(0, score, LONGEST_EPISODE, {}) for score in batch.scores]
+        return [own[number] if own[number:] else cut[i] for i, own in enumerate(played)]
+
+    first = play(0)
+    limits = [episode.length for episode in first if episode.info.get("is_truncated")]
+    if len(limits) == 1 or len(set(limits)) > 1:
+        second = play(1)
+        if max(episode.length for episode in second) > min(limits):
+            return second
+    return first
 
 
 # The machine
@@ -2137,6 +2212,33 @@ def map_arrays(value: Any, function: Callable[[Any], object]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def kinds_of(value: Any, key: str) -> Any:
+    """What `write` forgets of a state, and `as_saved` brings back. It refuses all other types."""
+    if type(value) in (dict, OrderedDict):
+        return {name: kinds_of(item, f"{key}[{name!r}]") for name, item in value.items()}
+    if type(value) in (list, tuple, deque):
+        items = [kinds_of(item, key) for item in value]
+        return [type(value).__name__, getattr(value, "maxlen", None), items]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return value.dtype.name
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, Tensor):
+        return "cuda" if getattr(value, "is_cuda", False) else None
+    raise RunError(f"a checkpoint cannot hold {key}, a {type(value).__name__}: give plain values")
+
+
+def as_saved(value: Any, kind: Any, device: torch.device) -> Any:
+    if isinstance(kind, dict):
+        return {name: as_saved(item, kind.get(name), device) for name, item in value.items()}
+    if isinstance(kind, list):
+        items = [as_saved(*pair, device) for pair in zip(value, kind[2], strict=True)]
+        if kind[0] == "deque":
+            return deque(items, maxlen=kind[1])
+        return tuple(items) if kind[0] == "tuple" else items
+    if kind == "cuda":
+        return value.to(device)
+    return np.asarray(value, kind)[()] if kind else value
+
+
 def load(path: Path, *needed: str) -> State:
     """What a run stored in a .json or .pt file, which must have the `needed` keys."""
     try:
@@ -2180,6 +2282,11 @@ BOOKKEEPING = "exp_name run_dir resume overwrite checkpoint_secs track keep_poli
 BOOKKEEPING += "eval_every eval_episodes cuda cuda_graphs torch_deterministic".split()
 BOOKKEEPING += ["torch_threads", "num_workers", "log_info"]
 FILE_NAME = re.compile(r'"[^"]*\.(?:xml|mjcf|urdf|yaml|yml|toml)"', re.IGNORECASE)  # in JSON
+SECRET = re.compile(  # in JSON or Python: text under a key that names one, or a URL's password
+    r"(?:(?:api|access|secret|private)[_-]?key|token|secret|pass(?:word|wd|phrase)|credential|"
+    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["'][^"']|://[^/\s:@]*:[^/\s@{]+@""",
+    re.IGNORECASE,
+)
 
 
 def learning_settings(args: Args) -> State:
@@ -2266,6 +2373,17 @@ def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
     return files
 
 
+def digest_models(args: Args) -> str:
+    """Of what a new env has compiled, wherever its code found the MuJoCo models."""
+    with closing(Env(args)) as env:
+        held = [value for layer in env.layers for value in vars(layer).values()]
+        saved = []
+        for model in (value for value in held if isinstance(value, mujoco.MjModel)):
+            saved.append(np.zeros(mujoco.mj_sizeModel(model), np.uint8))
+            mujoco.mj_saveModel(model, None, saved[-1])
+    return digest(saved) if saved else ""
+
+
 def find_source(flags: State) -> Path:
     """The policy file of --init_from. A run that is resumed by its --run_dir has its own copy."""
     own_copy = Path(flags.get("run_dir", ""), "init_from.pt").expanduser()
@@ -2281,12 +2399,24 @@ class Definition:
     """The script, the learning settings, and the contents of the files that they name."""
 
     def __init__(self, args: Args) -> None:
-        names = FILE_NAME.findall(json.dumps(args.env_kwargs, sort_keys=True))
+        self.args, kwargs = args, json.dumps(args.env_kwargs, sort_keys=True)
+        is_stored = (
+            args.resume and args.run_dir and Path(args.run_dir, "config.json").expanduser().exists()
+        )
+        if SECRET.search(kwargs) and not is_stored:
+            raise RunError(
+                "--env_kwargs holds a key, token or password, which would go into the run's name "
+                "and files: have the env read it from a config file or an environment variable"
+            )
+        names = FILE_NAME.findall(kwargs)
         named = [Path(os.path.abspath(os.path.expanduser(json.loads(name)))) for name in names]
         self.files = find_env_files(args.env_id, named)
         self.contents = {place: file.read_bytes() for place, file in self.files.items()}
         by_folder = [(os.path.dirname(place), digest(x)) for place, x in self.contents.items()]
         self.env_hash = digest(sorted(by_folder))
+        self.models = digest_models(args) if self.files else ""
+        if self.models and self.models != digest_models(args):  # each env draws its own
+            self.models = ""
         self.source = find_source(asdict(args)).read_bytes() if args.init_from else b""
 
         settings, self.name = learning_settings(args), args.exp_name
@@ -2296,13 +2426,20 @@ class Definition:
                 self.name += f",{name}={safe_name(str(value).replace(', ', '_'))}"
         settings |= {"seed": None, "init_from": digest(self.source), "other": other_inputs(args)}
         built_in = [name for name, file in zip(names, named, strict=True) if not file.is_file()]
-        self.hash = digest(SCRIPT, without_file_names(settings), built_in, self.env_hash)
+        self.hash = digest(
+            SCRIPT, without_file_names(settings), built_in, self.env_hash, self.models
+        )
         experiment = Path("runs", safe_name(args.env_id), f"{safe_name(self.name)}-{self.hash}")
         self.folder = Path(args.run_dir or experiment / f"seed_{args.seed}").expanduser()
 
     def env_is_unchanged(self) -> bool:
         now = {place: file.read_bytes() for place, file in self.files.items() if file.is_file()}
-        return now == self.contents
+        try:
+            return now == self.contents and (
+                not self.models or self.models == digest_models(self.args)
+            )
+        except RunError:  # a model that is half edited
+            return False
 
 
 def run_folder(args: Args) -> Path:
@@ -2315,6 +2452,7 @@ def load_initial_weights(args: Args, run: "Run", agent: Agent) -> None:
         return
     path = find_source(asdict(args))
     source = load(path, "agent", "env_id")
+    run.env.check_inputs(source, path)
     for name, theirs in source.get("settings", {}).items():
         if digest(theirs) != digest(ours := getattr(args, name, theirs)):
             raise RunError(f"{path} was trained with --{name} {theirs}, not {ours}")
@@ -2411,9 +2549,11 @@ def record_experiment(args: Args, definition: Definition, before: State, steps: 
     """Copy what defines the run into its folder, and return what config.json says of that."""
     folder, script = definition.folder, f"script-{digest(SCRIPT)}.py"
     env = {"folder": f"env-{definition.env_hash}", "hash": definition.env_hash}
+    env["models"] = definition.models
     write(folder / script, SCRIPT.encode())
     for place, content in definition.contents.items():
-        if not place.startswith("config-"):  # which may hold a password
+        has_secret = place.endswith(".py") and SECRET.search(content.decode(errors="replace"))
+        if not (has_secret or place.startswith("config-")):  # which may hold one too
             write(folder / env["folder"] / place, content)
     config: State = {"format": FORMAT, "algorithm": ALGORITHM, "name": definition.name}
     config |= {"hash": definition.hash, "definition": definition.hash, "script": script}
@@ -2490,6 +2630,28 @@ class Progress:
     episodes: deque[tuple[int, float]] = field(default_factory=deque)  # step, return: last tenth
     evaluations: list[tuple[int, float, float]] = field(default_factory=list)  # step, mean, std
     event_sizes: dict[str, int] = field(default_factory=dict)  # at the checkpoint
+    latest: dict[int, tuple[int, float]] = field(default_factory=dict)  # each env's last episode
+    longest: int = 0  # of all episodes
+    ends_in_nan: int = 0
+    held: tuple[int, float | None] = 0, None  # until that step, train_return is this
+
+    def train_return(self, envs: int) -> float | None:
+        """Envs start together, so their long episodes end in waves, which a tenth can miss."""
+        counts, logged = (
+            Counter((step - 1) % envs for step, _ in self.episodes),
+            min(envs, MOST_LOGGED),
+        )
+        if sum(count >= 2 for count in counts.values()) >= logged:
+            return float(np.mean([score for _, score in self.episodes]))
+        if self.steps < self.held[0] and self.held[1] is not None:
+            return self.held[1]
+        if len(self.latest) < logged:
+            return None
+        ends, scores = zip(*self.latest.values(), strict=True)
+        have_stopped_ending = (
+            not self.episodes and self.steps - max(ends) > (self.longest + 1) * envs
+        )
+        return None if have_stopped_ending else float(np.mean(scores))
 
 
 class Run:
@@ -2524,9 +2686,14 @@ class Run:
     def steps(self) -> int:
         return self.progress.steps
 
-    def start(self, **parts: object) -> None:
+    def start(self, **parts: Any) -> None:
         """Take the folder. Checkpoints hold `parts`, which have state_dict and load_state_dict."""
         args, folder, self.parts = self.args, self.folder, parts
+        check_agent(self.parts["agent"], self.env)
+        for name, part in self.parts.items():  # this also has the workers make their envs
+            kinds_of(part.state_dict(), name)
+        if not self.definition.env_is_unchanged():
+            raise RunError("the env's files have changed while the run started: start it again")
         take_folder(folder, self.cleanup)
         before = check_folder(args, folder)
         self.result = find_result(args, before) if before else {}
@@ -2602,12 +2769,8 @@ class Run:
         if not warm_up:
             progress.steady_steps += steps
             progress.steady_seconds += seconds
-        for step, score, length, info in episodes:
-            about = {"charts/episodic_return": score, "charts/episodic_length": length}
-            about |= {f"info/{key}": info[key] for key in self.args.log_info if key in info}
-            self.curves.log(about, step)
-            self.bar.set_postfix_str(f"return {score:,.1f}", refresh=False)
-            progress.episodes.append((step, score))
+        for episode in episodes:
+            self.log_episode(episode)
         while progress.episodes and progress.episodes[0][0] <= 0.9 * self.steps:
             progress.episodes.popleft()
         if metrics:
@@ -2620,6 +2783,25 @@ class Run:
                 (to_numpy(sample) if isinstance(sample, Tensor) else sample).copy()
             )
         self.take_snapshot()
+
+    def log_episode(self, episode: Episode) -> None:
+        progress, (step, score, length, info) = self.progress, episode
+        if info.get("ends_in_nan"):
+            progress.ends_in_nan += 1
+            self.curves.log({"charts/episodes_ended_by_nan": progress.ends_in_nan}, step)
+        if info.get("is_unlogged"):
+            return
+        about = {"charts/episodic_return": score, "charts/episodic_length": length}
+        for key in self.args.log_info:
+            if key in info:
+                about[f"info/{key}"] = info[key]
+            elif not progress.latest:
+                say(f"--log_info {key}: the first episode's last info has no such key.")
+        self.curves.log(about, step)
+        self.bar.set_postfix_str(f"return {score:,.1f}", refresh=False)
+        progress.episodes.append((step, score))
+        progress.latest[(step - 1) % self.args.num_envs] = step, score
+        progress.longest = max(progress.longest, length)
 
     def take_snapshot(self) -> None:
         collector = self.parts["collector"].state_dict()
@@ -2673,7 +2855,7 @@ class Run:
         content |= {"format": 1, "algorithm": ALGORITHM, "steps": self.steps, "env_id": args.env_id}
         content |= {"agent": agent.state_dict(), "script": self.config["script"]}
         content["settings"] = {name: getattr(args, name) for name in SHAPING_FLAGS}
-        content["env"] = self.config["env"]
+        content |= {"env": self.config["env"], "input_names": self.env.input_names}
         content["env_kwargs"] = json.dumps(self.config["args"]["env_kwargs"])
         content["env_state"] = self.snapshot["collector"]["envs"][0]["env_state"]
         content["wrappers"] = [type(layer).__name__ for layer in self.env.layers[:-1]]
@@ -2689,7 +2871,10 @@ class Run:
                 events = self.folder.glob(EVENT_FILES)
                 self.progress.event_sizes = {file.name: file.stat().st_size for file in events}
                 state = {k: x.state_dict() for k, x in self.parts.items() if k not in self.snapshot}
-                state |= {"format": FORMAT, "algorithm": ALGORITHM, **self.snapshot}
+                state |= self.snapshot
+                state["kinds"] = {name: kinds_of(state[name], name) for name in self.parts}
+                state |= {"format": FORMAT, "algorithm": ALGORITHM}
+                state["input_names"] = self.env.input_names
                 state |= {"progress": vars(self.progress), "recent_obs": np.array(self.recent_obs)}
                 if self.device.type == "cuda":
                     state["cuda_rng"] = torch.cuda.get_rng_state()
@@ -2703,10 +2888,16 @@ class Run:
     def load_checkpoint(self) -> None:
         path = self.folder / "checkpoint.pt"
         state = load(path, "progress", "recent_obs", *self.parts)
+        self.env.check_inputs(state, path)
         for name, part in self.parts.items():
-            restore(part, state.pop(name), path)
-        self.progress = Progress(**state["progress"])
-        self.progress.episodes = deque(self.progress.episodes)
+            kinds = state.get("kinds", {}).get(name)
+            restore(part, as_saved(state.pop(name), kinds, self.device), path)
+        self.progress = progress = Progress(**state["progress"])
+        progress.episodes, envs = deque(progress.episodes), self.args.num_envs
+        for step, score in progress.episodes:  # an older checkpoint has only these
+            progress.latest[(step - 1) % envs] = step, score
+        if self.env.is_batched:  # its episodes start anew, and the short ones end first
+            progress.held = self.steps + 2 * progress.longest * envs, progress.train_return(envs)
         self.recent_obs = deque(state["recent_obs"].numpy(), maxlen=64)
         torch.set_rng_state(state["rng"])
         if self.device.type == "cuda" and "cuda_rng" in state:
@@ -2735,11 +2926,10 @@ class Run:
                 self.evaluate(is_last=True)
             self.lap()
             self.save_checkpoint()
-            scores = [score for _, score in progress.episodes]
             with self.changing():
                 result |= {"steps": self.steps, "seconds": progress.seconds}
                 result["sps"] = progress.steady_steps / progress.steady_seconds
-                result["train_return"] = float(np.mean(scores)) if scores else None
+                result["train_return"] = progress.train_return(self.args.num_envs)
                 _, result["eval_return"], result["eval_std"] = progress.evaluations[-1]
                 write(self.folder / "result.json", result)
             self.bar.total = self.bar.n = self.steps

@@ -67,22 +67,26 @@ def can_lock(file: Path, mode: str) -> bool:
     return True
 
 
-def is_running(folder: Path) -> bool:
-    """A script holds SQLite's lock on a file. Where no file can be locked, nothing tells."""
-    if can_lock(folder / ".lock", "ro"):
-        return False
+def has_locks(folder: Path) -> bool:
+    """Some clusters' file systems lock no file at all."""
     with suppress(OSError), tempfile.TemporaryDirectory(dir=folder) as scratch:
         return can_lock(Path(scratch, ".lock"), "rwc")
     return True
+
+
+def is_running(folder: Path) -> bool:
+    """A script holds SQLite's lock on a file. Where no file can be locked, nothing tells."""
+    return not can_lock(folder / ".lock", "ro") and has_locks(folder)
 
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
     """Keep other commands out of a folder, as a script does."""
     folder.mkdir(parents=True, exist_ok=True)
-    if is_running(folder):
-        raise ToolError(f"another command is at work in {folder}")
-    with closing(sqlite3.connect(folder / ".lock", timeout=0)) as lock:
-        with suppress(sqlite3.Error):
+    with closing(sqlite3.connect(folder / ".lock", timeout=0.2)) as lock:
+        try:
             lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            if has_locks(folder):
+                raise ToolError(f"another command is at work in {folder}") from error
         yield

@@ -1,25 +1,21 @@
 """Writing into an --out folder, which may also hold the user's own files."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 
 from runtools.cli import ToolError
+from runtools.files import checksum
 from runtools.folders import read_json
-
-
-def checksum(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 class OutFolder:
     """A hidden file lists what the command wrote there. A file that was edited is the user's."""
 
-    def __init__(self, folder: Path, command: str, also_ours: Collection[str] = ()) -> None:
+    def __init__(self, folder: Path, command: str) -> None:
         self.folder, self.record = folder, folder / f".{command}.json"
-        self.ours = set(also_ours)
+        self.ours = set[str]()
         for name, sums in read_json(self.record).items():
             file = folder / Path(name).name
             if file.is_file() and checksum(file) in sums:

@@ -22,13 +22,18 @@ class OwnFiles:
         self.run = run
         self.copies = run / Path(record.get("folder", "")).name
         self.originals = {place: Path(file) for place, file in record.get("files", {}).items()}
+        self.modules = [place for place in self.originals if place.endswith(".py")]
 
     def are_unchanged(self, places: list[str]) -> bool:
         pairs = [(self.originals[place], self.copies / place) for place in places]
         return all(a.is_file() and b.is_file() and filecmp.cmp(a, b, False) for a, b in pairs)
 
     def modules_are_unchanged(self) -> bool:
-        return self.are_unchanged([place for place in self.originals if place.endswith(".py")])
+        return self.are_unchanged(self.modules)
+
+    def modules_are_copied(self) -> bool:
+        """One that holds a secret is not, and then the originals must serve."""
+        return all((self.copies / place).is_file() for place in self.modules)
 
     def find_file(self, *folders: str) -> str | None:
         """The first file of a folder of copies: the original, unless that or a part has changed."""
@@ -51,8 +56,8 @@ class OwnFiles:
 
     def homes(self) -> list[Path]:
         """The folders from which the modules that are still there were imported."""
-        modules = [(x, file) for x, file in self.originals.items() if x.endswith(".py")]
-        return [file.parents[place.count("/")] for place, file in modules if file.is_file()]
+        files = [(place, self.originals[place]) for place in self.modules]
+        return [file.parents[place.count("/")] for place, file in files if file.is_file()]
 
     def find_module(self, env_id: str) -> None:
         """Let Python look where the modules were, which must not be inside the run folder."""
@@ -65,7 +70,8 @@ class OwnFiles:
             if not (is_inside and (self.run / "config.json").exists()):
                 look_in(str(home))
         if not importlib.util.find_spec(name):
-            raise ToolError(f"the module {name} is gone, but the run has a copy: {USE_SCRIPT}")
+            advice = f", but the run has a copy: {USE_SCRIPT}" if self.modules_are_copied() else ""
+            raise ToolError(f"the module {name} is gone{advice}")
 
 
 def run_folder_of(file: Path) -> Path:

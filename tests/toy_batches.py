@@ -96,7 +96,7 @@ class Spied(toy_envs.Aim):
 
 
 def gymnasiums_own(num_envs, kind="Spied", mode="SameStep", **options):
-    maker = {"Spied": Spied, "Fork": toy_envs.Fork, "Counter": toy_envs.Counter}[kind]
+    maker = Spied if kind == "Spied" else getattr(toy_envs, kind)
     return SyncVectorEnv([lambda: maker(**options)] * num_envs, copy=False, autoreset_mode=mode)
 
 

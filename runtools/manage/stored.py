@@ -50,7 +50,7 @@ class StoredRun:
     def modules(self) -> Path | None:
         """The copies, where the originals have changed. Those may have other files beside them."""
         own = self.own_files()
-        if not own.modules_are_unchanged():
+        if own.modules_are_copied() and not own.modules_are_unchanged():
             return own.copies
         return next(iter(own.homes()), None)
 

@@ -1,20 +1,17 @@
 """rl-runs --upgrade: handing the runs of an earlier release to today's scripts."""
 
 import json
-import os
 import shutil
-import sqlite3
-import zipfile
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from runtools.cli import ToolError, as_word
-from runtools.folders import is_running
+from runtools.files import load_tensors, write_whole
+from runtools.folders import holding, read_json
 from runtools.manage import format1
 from runtools.manage.stored import StoredRun
 from runtools.sweep import find_script
@@ -41,28 +38,12 @@ def why_not(run: StoredRun) -> str:
     return ""
 
 
-def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    temporary = path.with_name(path.name + ".partial")
-    try:
-        with temporary.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save wraps the OSError
-        temporary.unlink(missing_ok=True)
-        raise ToolError(f"cannot write {path}: {error.__context__ or error}") from error
-
-
 def convert_checkpoint(run: StoredRun) -> None:
     """After a stop at any point, it can be called again."""
     current, original = run.folder / "checkpoint.pt", run.folder / "checkpoint.format1.pt"
     source = current if current.exists() else original
     try:
-        with zipfile.ZipFile(source) as archive:  # torch does not look at its checksums
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        old = torch.load(source, map_location="cpu", weights_only=True)
+        old = load_tensors(source)
         if old["format"] > 1:
             return
         new = format1.convert(old, run.config["args"])
@@ -81,17 +62,35 @@ def convert_folder(run: StoredRun, script: Path, answer: dict[str, Any]) -> None
     config |= {"format": 2, "script": answer["script"], "upgraded_from": old["script"]}
     config |= {"args": answer["args"] | old["args"], "definition": answer["definition"]}
     config |= {"earlier": [], "mujoco_versions": [old["versions"]["mujoco"]]}
-    with closing(sqlite3.connect(folder / ".lock", timeout=0.2)) as lock:
-        try:
-            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-        except sqlite3.Error as error:
-            if is_running(folder):
-                raise ToolError("it is running") from error
+    with holding(folder):
+        if read_json(folder / "config.json").get("format") != 1:  # another upgrade came first
+            return
         convert_checkpoint(run)
         shutil.copyfile(folder / "config.json", folder / "config.format1.json")
         write_whole(folder / answer["script"], lambda file: file.write(script.read_bytes()))
         text = json.dumps(config, indent=2) + "\n"
         write_whole(folder / "config.json", lambda file: file.write(text.encode()))  # last
+
+
+def is_untouched_upgrade(run: StoredRun) -> bool:
+    """Whether it was upgraded, and has made no step since."""
+    names = "config.format1.json", "checkpoint.format1.pt", "checkpoint.pt"
+    if "upgraded_from" not in run.config or not all((run.folder / x).exists() for x in names):
+        return False
+    before, now = (load_tensors(run.folder / name)["progress"]["steps"] for name in names[1:])
+    return before == now
+
+
+def bring_back(run: StoredRun) -> None:
+    """Undo an upgrade. After a stop at any point, it can be called again."""
+    with holding(run.folder):
+        checkpoint, config = (
+            run.folder / "checkpoint.format1.pt",
+            run.folder / "config.format1.json",
+        )
+        write_whole(run.folder / "checkpoint.pt", lambda file: file.write(checkpoint.read_bytes()))
+        config.replace(run.folder / "config.json")
+        checkpoint.unlink()
 
 
 def question(run: StoredRun) -> list[str]:
@@ -103,25 +102,39 @@ def question(run: StoredRun) -> list[str]:
     return ["--resume", f"--run_dir={folder}", f"--env_kwargs={as_word(run.env_kwargs())}"]
 
 
+def settle(run: StoredRun, script: Path, answer: dict[str, Any]) -> None:
+    """Give the run to today's script if that takes it, and else to its own."""
+    refusal = answer.get("refusal")
+    advice = f"today's script refuses it ({refusal}), and rl-runs --resume runs its own copy"
+    if run.config["format"] > 1:
+        if refusal and is_untouched_upgrade(run):
+            bring_back(run)
+            print(f"Brought back {run.folder}: {advice}.")
+    elif "error" in answer:
+        raise ToolError(answer["error"])
+    elif refusal:
+        print(f"Left {run.folder}: {advice}.")
+    else:
+        convert_folder(run, script, answer)
+        print(f"Upgraded {run.folder}")
+
+
 def upgrade_all(runs: list[StoredRun]) -> list[str]:
     """It returns a line for each run that failed."""
     alike, failures = defaultdict(list), []
     for run in runs:
-        if run.config.get("format") != 1 or "hash" not in run.config:
-            continue
-        if cause := why_not(run):
+        is_old = run.config.get("format") == 1 and "hash" in run.config
+        may_be_stranded = "upgraded_from" in run.config and run.state in ("stopped", "finished")
+        if is_old and (cause := why_not(run)):
             print(f"Left {run.folder}: {cause}.")
-        else:
+        elif is_old or may_be_stranded:
             alike[run.config["algorithm"], run.working_folder(), run.modules()].append(run)
     for (algorithm, cwd, modules), group in alike.items():
         script = find_script(algorithm, installed=True)
-        answers = ask(script, [question(run) for run in group], cwd, modules)
+        answers = ask(script, [question(run) for run in group], cwd, modules, try_them=True)
         for run, answer in zip(group, answers, strict=True):
             try:
-                if "error" in answer:
-                    raise ToolError(answer["error"])
-                convert_folder(run, script, answer)
-                print(f"Upgraded {run.folder}")
+                settle(run, script, answer)
             except ToolError as error:
                 failures.append(f"{run.folder} was not upgraded: {error}")
     return failures

@@ -28,13 +28,13 @@ from runtools.own_files import USE_SCRIPT, run_folder_of
 from runtools.play import dataset, video
 from runtools.play.batched import play_batch
 from runtools.play.export import export
+from runtools.play.infos import SUCCESS_KEYS, Info, read_infos
 from runtools.policy import Policy, load
-from runtools.policy.envs import layers_of, load_env_state, spaces_of
+from runtools.policy.envs import layers_of, load_env_state, name_inputs, spaces_of
 
 LONGEST_EPISODE = 100_000  # as in the scripts' evaluations
-UNSEEN_SEED = (
-    2**30
-)  # above the evaluations' seeds, which chose the best policy, and below training's
+# Above the evaluations' seeds, which chose the best policy, and below training's.
+UNSEEN_SEED = 2**30
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -102,6 +102,7 @@ def compare_with_the_run(policy: Policy, returns: list[float]) -> None:
 
 def check_fit(policy: Policy, env: Any) -> None:
     observations, actions = spaces_of(env)
+    policy.check_inputs(observations)
     policy.observation_space, size = observations, gym.spaces.flatdim(observations)
     if policy.inputs:
         entries = observations.spaces if isinstance(observations, gym.spaces.Dict) else {}
@@ -113,7 +114,11 @@ def check_fit(policy: Policy, env: Any) -> None:
 
 
 def play_episode(
-    env: gym.Env, act: Callable[[Any], Any], seed: int, film: video.Video | None
+    env: gym.Env,
+    act: Callable[[Any], Any],
+    seed: int,
+    film: video.Video | None,
+    keys: Sequence[str] = (),
 ) -> dataset.Episode:
     obs, info = env.reset(seed=seed)
     episode = dataset.Episode(seed, [copy.deepcopy(obs)])  # the env may reuse its arrays
@@ -126,23 +131,19 @@ def play_episode(
         episode.rewards.append(float(reward.item() if isinstance(reward, np.ndarray) else reward))
         episode.terminated = bool(terminated)
         episode.truncated = bool(truncated) or len(episode.rewards) == LONGEST_EPISODE
-    episode.info = info
+    (episode.info,) = read_infos(info, keys, 1)
     return episode
 
 
-def summarise(returns: list[float], infos: list[dict[str, Any]], keys: list[str]) -> dict[str, Any]:
+def summarise(returns: list[float], infos: list[Info], keys: list[str]) -> dict[str, Any]:
     """The returns, and the means that an evaluation takes of the episodes' last infos."""
     result: dict[str, Any] = {}
     for key in keys:
-        numbers = []
-        for info in infos:
-            with suppress(KeyError, TypeError, ValueError):
-                numbers.append(float(np.asarray(info[key]).item()))
-        if numbers:
+        if numbers := [info[key] for info in infos if key in info]:
             result[key] = float(np.mean(numbers)) if np.isfinite(numbers).all() else None
-    successes = [info.get("is_success", info.get("success")) for info in infos]
-    if any(success is not None for success in successes):  # then silence is a failure
-        result["success_rate"] = float(np.mean([float(success or 0) for success in successes]))
+    told = [[info[key] for key in SUCCESS_KEYS if key in info] for info in infos]
+    if any(told):  # then silence is a failure
+        result["success_rate"] = float(np.mean([each[0] if each else 0.0 for each in told]))
     scores = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns))}
     return result | scores | {"returns": returns}
 
@@ -171,6 +172,7 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
         options["render_mode"] = "rgb_array" if args.video else "human"
 
     count = args.episodes or settings.get("eval_episodes") or 10
+    keys = settings.get("log_info", [])
     with ExitStack() as stack:
         env = policy.make_env(args.env_id or policy.env_id, count, **options)
         stack.callback(env.close)
@@ -178,6 +180,8 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
             check_wrappers(policy, env)
         if is_own_env:
             load_env_state(env, policy.env_state)
+        if is_own_env and args.env_kwargs and policy.input_names is None:  # an older file
+            policy.input_names = name_inputs(policy.observation_space)
         check_fit(policy, env)
         film = args.video and video.Video(args.video, env, args.video_seconds, args.video_height)
         if film:
@@ -185,13 +189,14 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
         returns, infos, kept = [], [], list[dataset.Episode]()
         episodes: Iterable[dataset.Episode]
         if is_batched := isinstance(env, gym.vector.VectorEnv):
-            episodes = play_batch(env, policy, generator, seed, LONGEST_EPISODE, film)
+            episodes = play_batch(env, policy, generator, seed, LONGEST_EPISODE, film, keys)
         else:
             act = partial(policy, generator=generator)
-            episodes = (play_episode(env, act, seed + i, film) for i in trange(count, disable=None))
+            seeds = trange(seed, seed + count, disable=None)
+            episodes = (play_episode(env, act, each, film, keys) for each in seeds)
         for i, episode in enumerate(episodes):
             returns.append(float(np.cumsum(episode.rewards)[-1]))  # in order, as the scripts add
-            infos.append(dict(episode.info))
+            infos.append(episode.info)
             if args.record or i < 10:
                 kept.append(episode)
         if not np.isfinite(returns).all():
@@ -200,12 +205,14 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
             place = dataset.write_dataset(args.record, env, kept, policy.algorithm)
             print(f"Recorded {len(kept)} episodes in {place}", file=sys.stderr)
         if args.export:
-            export(policy, args.export, [obs for each in kept[:10] for obs in each.observations])
+            export(
+                policy, args.export, [obs for each in kept[:10] for obs in each.observations[:-1]]
+            )
 
     is_same_batch = not is_batched or (count == policy.evaluation[1] and not samples)
     if is_same_batch and not (seed or args.stochastic or args.env_id or args.env_kwargs):
         compare_with_the_run(policy, returns)
-    return summarise(returns, infos, settings.get("log_info", []))
+    return summarise(returns, infos, keys)
 
 
 @contextmanager

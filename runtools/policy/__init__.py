@@ -9,7 +9,6 @@ into another return within one episode.
 
 import json
 import math
-import zipfile
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cached_property
@@ -22,8 +21,9 @@ import torch
 from gymnasium.vector.utils import batch_space, iterate
 
 from runtools.cli import ToolError
+from runtools.files import load_tensors
 from runtools.own_files import USE_SCRIPT, OwnFiles, run_folder_of
-from runtools.policy.envs import make_env, spaces_of
+from runtools.policy.envs import make_env, name_inputs, spaces_of
 from runtools.policy.sb3 import describe_sb3, describe_task
 from runtools.policy.script import ScriptAgent
 
@@ -39,6 +39,8 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class Policy:
     """Call it on one observation or on several. With a torch.Generator, it samples."""
 
+    takes_inputs_by_name = True
+
     def __init__(self, content: dict[str, Any], file: Path = Path("policy.pt")) -> None:
         self.algorithm, self.env_id = content["algorithm"], content["env_id"]
         self.own_files = OwnFiles(run_folder_of(file), content.get("env", {}))
@@ -47,6 +49,7 @@ class Policy:
         self.gate = to_numpy(content.get("gate"))
         self.obs_size = len(self.networks[0]["mean"])
         self.inputs: dict[str, int] = self.networks[0].get("inputs", {})  # --actor_obs, and sizes
+        self.input_names: list[str] | None = content.get("input_names")
         self.wrappers = content.get("wrappers", [])  # of the env that it was trained on
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
         self.env_state = content.get("env_state", [])
@@ -59,16 +62,40 @@ class Policy:
     def observation_space(self) -> gym.Space:
         """Only observations that are not arrays need it: they are flattened in its order."""
         with closing(self.make_env(self.env_id, **self.env_kwargs)) as env:
+            self.check_inputs(spaces_of(env)[0])
             return spaces_of(env)[0]
+
+    def check_inputs(self, space: gym.Space) -> None:
+        """Refuse entries in another order. Those of --actor_obs are taken by name."""
+        learned, given = self.input_names or [], name_inputs(space)
+        if self.inputs and self.takes_inputs_by_name:
+            learned, given = (
+                [name for key in self.inputs for name in names if f"{name}/".startswith(f"{key}/")]
+                for names in (learned, given)
+            )
+        if learned and given and learned != given:
+            raise ToolError(
+                f"the policy has learned on the inputs {learned}, and the env gives {given}"
+            )
 
     @property
     def can_sample(self) -> bool:
         return all({"log_std", "log_std_range", "sizes"} & set(head) for head in self.heads)
 
+    def is_coded(self, obs: Any) -> bool:
+        """Whether it needs its space to be flattened, as a Dict or a MultiDiscrete does."""
+        if not isinstance(obs, np.ndarray | list):
+            return True
+        is_whole_numbers = np.asarray(obs).dtype.kind in "iu"
+        if not is_whole_numbers or np.size(obs) == self.obs_size:
+            return False
+        space = self.observation_space
+        return not isinstance(space, gym.spaces.Box) and space.contains(obs)
+
     def flatten(self, obs: Any) -> np.ndarray:
         if self.inputs and isinstance(obs, dict):  # which needs no other entries
             obs = np.concatenate([self.flatten_entry(key, obs[key]) for key in self.inputs])
-        elif not isinstance(obs, np.ndarray | list):
+        elif self.is_coded(obs):
             obs = gym.spaces.flatten(self.observation_space, obs)
         flat = np.array(obs, np.float32).ravel()
         if len(flat) != self.obs_size:
@@ -97,7 +124,8 @@ class Policy:
             return True
         with suppress(ValueError):  # a Tuple observation may be ragged
             shape = np.shape(obs) if isinstance(obs, np.ndarray | list) else ()
-            return len(shape) > 1 and shape[0] != 1 and math.prod(shape[1:]) == self.obs_size
+            if len(shape) > 1 and shape[0] != 1:
+                return math.prod(shape[1:]) == self.obs_size or self.is_coded(obs[0])
         return False
 
     def batch(self, observations: Any, generator: torch.Generator | None = None) -> Any:
@@ -128,13 +156,16 @@ class Policy:
 class ScriptPolicy(Policy):
     """A policy that acts, and makes its env, through its run's own copy of the script."""
 
+    takes_inputs_by_name = False  # its normaliser is of whole observations
+
     def __init__(self, file: Path, content: dict[str, Any]) -> None:
         self.source = source = ScriptAgent(file, content)
         self.algorithm, self.heads = content["algorithm"], source.heads
         self.env_id, self.env_kwargs = source.args.env_id, source.args.env_kwargs
         self.observation_space, self.inputs = source.env.obs_space, source.inputs
         self.obs_size = sum(self.inputs.values()) or source.env.obs_size
-        self.wrappers = []
+        self.wrappers, self.input_names = [], content.get("input_names")
+        self.check_inputs(self.observation_space)
         self.evaluation = content.get("eval_return", 0.0), content.get("eval_episodes", 0)
         self.env_state = content.get("env_state", [])
 
@@ -206,10 +237,7 @@ def load(path: str | Path, best: bool = False, use_script: bool = False) -> Poli
     if not file.exists():
         raise ToolError(f"{file} does not exist: give a run's seed_<n> folder, or a policy file")
     try:
-        with zipfile.ZipFile(file) as archive:  # torch does not look at its checksums
-            if archive.testzip():
-                raise zipfile.BadZipFile
-        content = torch.load(file, map_location="cpu", weights_only=True)
+        content = load_tensors(file)
         is_newer = content["format"] > (CHECKPOINT_FORMAT if "progress" in content else FORMAT)
         is_weights = "script" in content and "networks" not in content
         if not (is_newer or is_weights or use_script):

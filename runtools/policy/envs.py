@@ -74,7 +74,10 @@ def load_env_state(env: Any, states: list[Any]) -> None:
         layer for layer in layers_of(env) if {"state_dict", "load_state_dict"} <= {*dir(layer)}
     ]
     for layer, packed in zip(stateful, states, strict=False):
-        layer.load_state_dict(unpack(packed))
+        saved = unpack(packed)
+        if isinstance(env, gym.vector.VectorEnv):
+            saved = resize(saved, layer.state_dict(), env.num_envs)
+        layer.load_state_dict(saved)
 
 
 def unpack(packed: list[Any]) -> object:
@@ -86,3 +89,20 @@ def unpack(packed: list[Any]) -> object:
         digits, dtype, shape = value
         return np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)[()]
     return {"dict": dict, "list": list, "tuple": tuple}[kind](map(unpack, value))
+
+
+def resize(saved: Any, own: Any, count: int) -> Any:
+    """A batch's state, for one of `count` envs. Its own state shows what is there for each env."""
+    if isinstance(saved, dict) and isinstance(own, dict):
+        return {key: resize(part, own.get(key), count) for key, part in saved.items()}
+    has_rows = isinstance(own, list) or getattr(own, "ndim", 0) > 0
+    if not (has_rows and len(own) == count != len(saved)):
+        return saved
+    rows = [i % len(saved) for i in range(count)]
+    return [saved[i] for i in rows] if isinstance(saved, list) else saved[rows]
+
+
+def name_inputs(space: gym.Space) -> list[str]:
+    """The entries of a Dict in their order, with those of an inner one as key/inner."""
+    entries = space.items() if isinstance(space, gym.spaces.Dict) else []
+    return [f"{key}/{x}".rstrip("/") for key, part in entries for x in name_inputs(part) or [""]]

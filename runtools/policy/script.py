@@ -46,7 +46,9 @@ class ScriptAgent:
         stored = config["args"] | {"run_dir": str(folder), "resume": True, "stochastic_eval": False}
         own = OwnFiles(folder, content.get("env", config.get("env", {})))
         stored["env_kwargs"] = own.with_models(stored["env_kwargs"])
-        if own.originals:
+        if not own.modules_are_copied():
+            own.find_module(stored["env_id"])
+        elif own.originals:
             sys.path.insert(0, str(own.copies.resolve()))
         known = {x.name: stored[x.name] for x in fields(script.Args) if x.name in stored}
         values = {name: tuple(x) if isinstance(x, list) else x for name, x in known.items()}
@@ -100,9 +102,10 @@ class ScriptAgent:
         except self.script.RunError as error:
             raise ToolError(str(error)) from error
 
-    def act(self, obs: np.ndarray, generator: torch.Generator | None) -> Any:
-        noise, seen, obs = [], obs, np.zeros(self.env.obs_size, np.float32)  # what is hidden is 0
+    def act(self, seen: np.ndarray, generator: torch.Generator | None) -> Any:
+        obs = np.zeros(self.env.obs_size, np.float32)  # what is hidden from the actor is 0
         obs[self.columns.numpy()] = seen
+        noise = []
         if generator is not None:
             with torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(generator.get_state())

@@ -3,8 +3,8 @@
     rl-report runs --out report
     rl-report runs/Hopper-v4 old_cleanrl_runs --out report --x seconds
 
-Only seeds of one task, script text and settings are averaged. Bands and intervals are 95%
-bootstrap intervals over those seeds.
+Only seeds of one task, script text and settings are averaged. Bands and brackets are the range of
+two or three seeds, and from four up a 95% interval.
 """
 
 import argparse
@@ -23,8 +23,7 @@ from runtools.outputs import OutFolder
 from runtools.report import figures, stats
 from runtools.report.groups import Group, read_groups, remark_on, without_version
 from runtools.report.runs import RETURN
-from runtools.report.tables import as_markdown, write_tables
-from runtools.report.unlisted import find_unlisted_report
+from runtools.report.tables import Table, as_markdown, write_tables
 
 RETURNS = {RETURN: "Training return", "eval/episodic_return": "Evaluation return"}
 Y_LABELS = RETURNS | {
@@ -102,11 +101,8 @@ def select(groups: list[Group], only: list[str], exclude: list[str]) -> list[Gro
     for_labels = [pattern for pattern in only if pattern not in for_tasks]
     chosen = [g for g in groups if matches([g.task, without_version(g.task)], for_tasks or ["*"])]
     chosen = [g for g in chosen if matches([g.label], for_labels or ["*"])]
-    if not (
-        chosen := [
-            g for g in chosen if not matches([g.task, without_version(g.task), g.label], exclude)
-        ]
-    ):
+    chosen = [g for g in chosen if not matches([g.task, without_version(g.task), g.label], exclude)]
+    if not chosen:
         raise ToolError("--only and --exclude leave no run")
     return chosen
 
@@ -156,22 +152,39 @@ def read_reference(file: Path, tasks: set[str]) -> dict[str, tuple[float, float]
     return reference
 
 
-def final_returns(groups: list[Group], tags: list[str], out: Path) -> str:
-    """Each tag that is no return gets a column too."""
-    rows, others = [], [tag for tag in tags if tag not in RETURNS]
+def final_returns(groups: list[Group], args: argparse.Namespace, out: Path) -> str:
+    """A row for each group, with a column for each tag that is no return; and then a grid."""
+    rows, others = [], [tag for tag in args.tag if tag not in RETURNS]
+    grid = {}
     for group in groups:
         scores = [group.scores("train"), group.scores("eval"), *map(group.final_values, others)]
         means = [stats.mean(each) if len(each) else None for each in scores]
         steps = min(run.steps for run in group.runs)
         rows.append([group.task, group.label, len(group.runs), steps, *means])
+        grid[group.task, group.label] = means[args.score == "eval"]
     header = ["Task", "Method", "Seeds", "Steps", *RETURNS.values()]
-    return write_tables(out / "returns", header + [Y_LABELS.get(x, x) for x in others], rows)
+    header += [Y_LABELS.get(tag, tag) for tag in others]
+    brackets = stats.describe_brackets([len(group.runs) for group in groups])
+    tasks = figures.in_order({task for task, _ in grid}, args.order)
+    labels = figures.in_order({label for _, label in grid}, args.order)
+    by_task = [[task, *(grid.get((task, label)) for label in labels)] for task in tasks]
+    measure = "Evaluation return" if args.score == "eval" else "Training return"
+    return write_tables(
+        out / "returns",
+        Table(header, rows, f"Means over seeds. {brackets}"),
+        Table(["Task", *labels], by_task, f"{measure}, as the mean over seeds. {brackets}"),
+    )
 
 
 def compare(
-    groups: list[Group], kind: str, out: Path, notes: list[str], reference: Any = None
+    groups: list[Group],
+    kind: str,
+    out: Path,
+    notes: list[str],
+    reference: Any = None,
+    drawn: Sequence[str] = (),
 ) -> str:
-    """For the methods that have scores on every task."""
+    """For the methods that have scores on every task. `drawn` are the curves' labels, in order."""
     scores = {(g.label, g.task): g.scores(kind) for g in groups if len(g.scores(kind))}
     tasks, labels = sorted({g.task for g in groups}), sorted({g.label for g in groups})
     complete = [label for label in labels if all((label, task) in scores for task in tasks)]
@@ -193,20 +206,25 @@ def compare(
     if len(ranked) > MOST_PAIRED:
         pairs = pairs[: len(ranked) - 1]
         notes.append(f"With over {MOST_PAIRED} methods, only the best is compared with the others.")
-    chances = {
-        f"{x} over {y}": stats.probability_of_improvement(scaled[x], scaled[y]) for x, y in pairs
-    }
+    places = {label: [*drawn, label].index(label) for label in complete}
     panels = {
-        "Interquartile mean of the scaled return": means,
-        "Probability of improvement": chances,
+        "Interquartile mean of the scaled return": [
+            figures.Bar(label, places[label], mean) for label, mean in means.items()
+        ],
+        "Probability of improvement": [
+            figures.Bar(
+                f"{x} over {y}", places[x], stats.probability_of_improvement(scaled[x], scaled[y])
+            )
+            for x, y in pairs
+        ],
     }
-    panels = {title: estimates for title, estimates in panels.items() if estimates}
+    panels = {title: bars for title, bars in panels.items() if bars}
     figures.draw_intervals(panels, out / "comparison")
-    rows = [[title, name, value] for title in panels for name, value in panels[title].items()]
-    table = write_tables(out / "comparison", ["Measure", "Method", "Estimate"], rows)
+    rows = [[title, bar.name, bar.estimate] for title, bars in panels.items() for bar in bars]
     ends = f"the worst run's {kind}_return is scaled to 0 and the best to 1"
     ends = "the reference's low return is scaled to 0 and its high to 1" if reference else ends
-    return f"{table}\nOn each task, {ends}.\n"
+    caption = f"On each task, {ends}. In brackets: 95% intervals, which one seed does not give."
+    return write_tables(out / "comparison", Table(["Measure", "Method", "Estimate"], rows, caption))
 
 
 def choose_groups(args: argparse.Namespace) -> tuple[list[Group], list[str]]:
@@ -240,8 +258,9 @@ def write_report(args: argparse.Namespace, out: Path) -> str:
     finished = [Group(g.task, g.label, [run for run in g.runs if run.finished]) for g in groups]
     tables = []
     if finished := [group for group in finished if group.runs]:
-        tables.append(final_returns(finished, args.tag, out))
-        tables.append(compare(finished, args.score, out, notes, reference))
+        tables.append(final_returns(finished, args, out))
+        drawn = figures.in_order({group.label for group in groups}, args.order)
+        tables.append(compare(finished, args.score, out, notes, reference, drawn))
     listed = "".join(f"- {as_markdown(note)}\n" for note in notes)
     (out / "report.md").write_text("\n".join(filter(None, [*tables, listed])), encoding="utf-8")
     return "\n".join(filter(None, [*tables, "".join(f"- {note}\n" for note in notes)]))
@@ -249,10 +268,11 @@ def write_report(args: argparse.Namespace, out: Path) -> str:
 
 def report(argv: Sequence[str]) -> None:
     args = parse(argv)
-    need("matplotlib", "plots")
+    for module in "matplotlib", "scipy":
+        need(module, "plots")
     with tempfile.TemporaryDirectory() as scratch:
         text = write_report(args, Path(scratch))
-        OutFolder(args.out, "rl-report", find_unlisted_report(args.out)).fill_from(Path(scratch))
+        OutFolder(args.out, "rl-report").fill_from(Path(scratch))
     print(f"{text}\nThe figures and tables are in {args.out}")
 
 

@@ -100,7 +100,8 @@ def draw_panel(
 ) -> list[Any]:
     """One group's mean and interval. It returns its points: seeds, x and an estimate."""
     column = int(layout.x_axis == "seconds")
-    curves = [run.curves[tag][:, [column, 2]] for run in group.runs if len(run.curves[tag])]
+    curves = [run.curve_to_draw(tag, layout.points)[:, [column, 2]] for run in group.runs]
+    curves = [curve for curve in curves if len(curve)]
     if not curves:
         return []
     grid, values = align(curves, layout.points)
@@ -145,21 +146,32 @@ def draw_curves(groups: list[Group], layout: Layout, stem: Path) -> None:
     write_csv(stem, header, drawn)
 
 
-def draw_intervals(panels: dict[str, dict[str, stats.Estimate]], stem: Path) -> None:
-    """Each panel has a title, and a dot and a bar for each of its estimates."""
-    heights = [len(estimates) + 1 for estimates in panels.values()]
-    figure = new_figure(5.5, 0.3 * sum(heights) + 0.5 * len(panels))
+class Bar(NamedTuple):
+    name: str
+    method: int  # its place among the curves, which gives its colour
+    estimate: stats.Estimate
+
+
+def draw_intervals(panels: dict[str, list[Bar]], stem: Path) -> None:
+    """Each estimate is a dot on its interval. Its name stands above, and takes no width."""
+    names = [[textwrap.wrap(bar.name, 85) for bar in bars] for bars in panels.values()]
+    heights = [sum(len(lines) + 1 for lines in panel) + 0.3 for panel in names]  # in lines of text
+    figure = new_figure(5.5, 0.17 * sum(heights) + 0.6 * len(panels))
     column = figure.subplots(len(panels), height_ratios=heights, squeeze=False)[:, 0]
-    for axes, (title, estimates) in zip(column, panels.items(), strict=True):
-        for row, (value, interval) in enumerate(estimates.values()):
-            axes.plot(value, row, "o", color=COLOURS[0])
+    for axes, (title, bars), panel in zip(column, panels.items(), names, strict=True):
+        row = -0.4
+        for (_, method, (value, interval)), lines in zip(bars, panel, strict=True):
+            row, colour = row + len(lines) + 1, look(method)["color"]
+            place = {"transform": axes.get_yaxis_transform(), "va": "bottom", "fontsize": 8}
+            axes.text(0.01, row - 0.35, "\n".join(lines), **place)
+            axes.plot(value, row, "o", color=colour)
             if interval is not None:
                 axes.plot(
-                    interval, [row, row], color=COLOURS[0], lw=6, alpha=0.3, solid_capstyle="butt"
+                    interval, [row, row], color=colour, lw=6, alpha=0.3, solid_capstyle="butt"
                 )
-        axes.set_yticks(range(len(estimates)), [textwrap.fill(name, 45) for name in estimates])
         low, high = axes.get_xlim()  # reference scores may be passed
-        axes.set(
-            title=title, xlim=(min(low, -0.02), max(high, 1.02)), ylim=(len(estimates) - 0.5, -0.5)
-        )
+        axes.set(title=title, xlim=(min(low, -0.02), max(high, 1.02)), ylim=(row + 0.7, -0.2))
+        axes.set_yticks([])
+        axes.spines["left"].set_visible(False)
+    column[-1].set_xlabel("Bars are 95% intervals")
     save(figure, stem)

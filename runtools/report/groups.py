@@ -1,10 +1,12 @@
 """Grouping the seeds of each experiment, and labelling the groups."""
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from tqdm import tqdm
@@ -48,9 +50,12 @@ def read_runs(roots: Sequence[Path], tags: list[str], notes: list[str]) -> list[
     for folder in tqdm(sorted(folders), "Reading", unit="run", disable=None):
         try:
             own, remarks = read_folder(folder, tags)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, BadZipFile) as error:
             notes.append(f"{folder} cannot be read ({error}): left out.")
             continue
+        for run in own:
+            if run.has_secret:  # from here on, the folder is only named
+                run.folder = folder = Path(re.sub(r"env_kwargs=[^/\\]*", "…", str(run.folder)))
         runs += own
         notes += [f"{folder} {remark}." for remark in remarks]
     return runs
@@ -58,8 +63,15 @@ def read_runs(roots: Sequence[Path], tags: list[str], notes: list[str]) -> list[
 
 def name_tasks(runs: list[Run], kwargs_as_tasks: bool) -> None:
     """Two versions of a user's env are two tasks. A run that names no version goes by the id."""
-    versions = defaultdict(set)
+    versions: dict[str, set[str]] = defaultdict(set)
+    models: dict[str, set[str]] = defaultdict(set)
     for run in runs:
+        models[run.env_version] |= {run.env_models} - {""}  # an older run does not know its own
+    for run in runs:
+        if len(models[run.env_version]) > 1 and run.env_models:
+            run.env_version = hashlib.sha256(
+                f"{run.env_version}{run.env_models}".encode()
+            ).hexdigest()[:8]
         if kwargs_as_tasks and (kwargs := run.settings.get("env_kwargs")):
             run.task += " " + ", ".join(f"{key}={kwargs[key]}" for key in sorted(kwargs))
             run.changed = [key for key in run.changed if key != "env_kwargs"]

@@ -1,10 +1,10 @@
-"""One table as Markdown, CSV and LaTeX."""
+"""Tables as Markdown, CSV and LaTeX."""
 
 import csv
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtools.report.stats import Estimate
 
@@ -40,23 +40,30 @@ def markdown_table(header: list[str], rows: Sequence[Sequence[Any]]) -> str:
     return "".join(f"| {line} |\n" for line in lines)
 
 
-def write_tables(stem: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> str:
-    """Cells are text, counts, estimates or None. Return the Markdown."""
-    is_text = [isinstance(cell, str) for cell in rows[0]]
-    shown = [header, *([show(cell) for cell in row] for row in rows)]
-    markdown = markdown_table(header, rows)
-    stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
-
-    lines = [
-        " & ".join(cell.translate(str.maketrans(LATEX)) for cell in row) + r" \\" for row in shown
-    ]
-    columns = "".join("l" if text else "r" for text in is_text)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", lines[0], r"\midrule", *lines[1:]]
-    stem.with_suffix(".tex").write_text(
-        "\n".join([*lines, r"\bottomrule", "\\end{tabular}\n"]), encoding="utf-8"
+def latex_table(header: list[str], rows: Sequence[Sequence[Any]], caption: str) -> str:
+    """For booktabs. The caption is a comment, to be moved to where a paper wants it."""
+    escape = str.maketrans(LATEX)
+    head, *body = (
+        " & ".join(show(cell).translate(escape) for cell in row) + r" \\" for row in [header, *rows]
     )
+    columns = "".join("l" if isinstance(cell, str) else "r" for cell in rows[0])
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", f"% {caption.translate(escape)}\n"])
 
-    write_csv(stem, header, rows)
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: Sequence[Sequence[Any]]  # of text, counts, estimates or None
+    caption: str  # which says what the brackets are
+
+
+def write_tables(stem: Path, *tables: Table) -> str:
+    """The first also goes into a CSV file. It returns the Markdown."""
+    markdown = "\n".join(f"{markdown_table(x.header, x.rows)}\n{x.caption}\n" for x in tables)
+    stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
+    latex = "\n".join(latex_table(*table) for table in tables)
+    stem.with_suffix(".tex").write_text(latex, encoding="utf-8")
+    write_csv(stem, tables[0].header, tables[0].rows)
     return markdown
 
 

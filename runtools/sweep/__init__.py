@@ -16,6 +16,7 @@ from itertools import product
 from pathlib import Path
 
 from runtools.cli import Parser, ToolError, plain_flag, run_command
+from runtools.secrets import SECRET
 from runtools.sweep.jobs import Job, locate, report_failures, take_snapshots
 from runtools.sweep.local import add_machine_flags, run_locally, share_machine
 from runtools.sweep.slurm import run_on_slurm
@@ -112,6 +113,11 @@ def plan_jobs(args: argparse.Namespace) -> list[Job]:
         if names.count(name) > 1:
             raise ToolError(f"--{name} is given twice: seeds and tasks go before --")
     settings = {name: list(dict.fromkeys(values)) for name, values in axes + args.grid}
+    if any(map(SECRET.search, [*args.flags, *settings.get("env_kwargs", [])])):
+        raise ToolError(
+            "--env_kwargs holds a key, token or password, which would go into the runs' names and "
+            "files: have the env read it from a config file or an environment variable"
+        )
     scripts = list(dict.fromkeys(map(find_script, args.scripts)))
     if len(scripts) * math.prod(map(len, settings.values())) > MOST_RUNS:
         raise ToolError(f"a sweep holds at most {MOST_RUNS:,} runs")

@@ -135,7 +135,11 @@ def take_snapshots(jobs: Sequence[Job], logs: Path) -> None:
 
 
 def ask(
-    script: Path, commands: list[list[str]], cwd: Path | None = None, modules: Path | None = None
+    script: Path,
+    commands: list[list[str]],
+    cwd: Path | None = None,
+    modules: Path | None = None,
+    try_them: bool = False,
 ) -> list[dict[str, Any]]:
     """A program without our scripts' functions is not imported: that might start it."""
     try:
@@ -147,6 +151,7 @@ def ask(
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "questions.json")).write_text(json.dumps(commands))
         command = [sys.executable, Path(__file__).with_name("probe.py"), script, file]
+        command += ["--try"] if try_them else []
         options: dict[str, Any] = {"cwd": cwd, "env": importing_first(modules), "text": True}
         done = subprocess.run(list(map(str, command)), capture_output=True, **options)
         if done.returncode:

@@ -3,9 +3,8 @@
 import hashlib
 from pathlib import Path
 
-
-def checksum(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+from runtools import secrets
+from runtools.files import checksum
 
 
 class Snapshot:
@@ -13,6 +12,8 @@ class Snapshot:
 
     def __init__(self, script: Path, text: bytes, env_files: dict[str, Path], logs: Path) -> None:
         modules = {place: file for place, file in env_files.items() if place.endswith(".py")}
+        if any(map(secrets.is_in_file, modules.values())):  # a part of a package is of no use
+            modules = {}
         texts = {place: file.read_bytes() for place, file in modules.items()} | {script.name: text}
         self.sums = {file: checksum(file) for file in env_files.values()}
         self.sums[script] = hashlib.sha256(text).hexdigest()

@@ -18,7 +18,7 @@ from runtools.folders import holding
 from runtools.outputs import OutFolder
 from runtools.sweep import MODULES, grid
 from runtools.sweep.local import add_machine_flags, run_queue, share_machine
-from runtools.tune.plan import Plan, make_plan
+from runtools.tune.plan import RETURN, Plan, make_plan
 from runtools.tune.queues import MOST_SEEDS, MOST_TRIALS, SearchQueue, TrialQueue, first_seed
 from runtools.tune.results import FILES, write_results
 from runtools.tune.trials import Record, Run, Trial, choose_finalists
@@ -37,6 +37,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--env_id", nargs="+", action="extend", help="default: the script's own")
     space = "FLAG=LOW..HIGH|V1,V2"
     add("--search", nargs="+", type=grid, action="extend", required=True, metavar=space)
+    add("--tag", default=RETURN, help=f"to make as high as can be (default: {RETURN})")
     add("--trials", type=whole_number(1, MOST_TRIALS), help="default: 40, unless --hours is given")
     add("--hours", type=hours, default=math.inf, help="for the search and the confirmation")
     add("--seed", type=whole_number(1, 10_000), default=1, help="of the search (default: 1)")
@@ -54,7 +55,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def search(args: argparse.Namespace, plan: Plan, record: Record) -> None:
     cores, slots = share_machine(args, args.trials * len(plan.tasks))
-    run_queue(SearchQueue(plan, record, args, len(slots)), cores, slots)
+    queue = SearchQueue(plan, record, args, len(slots))
+    run_queue(queue, cores, slots)
+    queue.check_all_ended()
     if all(trial.state == "failed" for trial in record.trials):
         error = next(run.error for run in record.trials[0].runs if run.error)
         for trial in record.trials:  # so that the mended command starts afresh
@@ -76,7 +79,9 @@ def confirm(args: argparse.Namespace, plan: Plan, record: Record) -> list[Trial]
         runs += [Run(task, seed) for seed in seeds for task in plan.tasks][len(runs) :]
         candidates.append(Trial(trial.name, trial.settings, runs[:count]))
     print(f"Confirming {', '.join(x.name for x in candidates)} on fresh seeds.", flush=True)
-    run_queue(TrialQueue(plan, record, candidates), *share_machine(args, count * len(candidates)))
+    queue = TrialQueue(plan, record, candidates)
+    run_queue(queue, *share_machine(args, count * len(candidates)))
+    queue.check_all_ended()
     return candidates
 
 

@@ -26,7 +26,7 @@ def score_trials(trials: list[Trial]) -> tuple[np.ndarray, str]:
         return np.array([ranks[trial.name] for trial in trials]), "Share of trials beaten"
     scores = np.array([trial.runs[0].score for trial in trials])
     known = scores[np.isfinite(scores)]
-    return np.maximum(scores, known.min() - 0.1 * (np.ptp(known) or 1)), "Last evaluation return"
+    return np.maximum(scores, known.min() - 0.1 * (np.ptp(known) or 1)), "Last evaluation"
 
 
 def scatter(panel: Any, trials: list[Trial], winner: Trial, x: np.ndarray, y: np.ndarray) -> None:

@@ -13,6 +13,7 @@ from runtools.sweep.jobs import Job, ask, take_snapshots
 from runtools.tune.space import SCHEDULE, Axis, ends_of, make_axis
 
 EVALUATIONS = 8  # in a run, unless --eval_every is given
+RETURN = "eval/episodic_return"
 OURS = ["env_id", "seed", "run_dir", "overwrite"]
 NO_SETTINGS = "total_time_steps total_timesteps eval_every eval_episodes exp_name".split()
 
@@ -36,6 +37,11 @@ class Plan:
     tasks: dict[str, Job]  # a model of each task's runs
     eval_every: int
     identity: dict[str, Any]  # what must not change while the search is under way
+    tag: str  # the curve whose last value is to be high
+
+    @property
+    def measure(self) -> str:
+        return "Evaluation returns" if self.tag == RETURN else self.tag
 
     def flags_for(self, task: str, settings: dict[str, Any]) -> list[str]:
         """The start is what the user gave, since a script's defaults may depend on the task."""
@@ -65,6 +71,11 @@ def make_plan(args: argparse.Namespace) -> Plan:
         raise ToolError(f"--{wrong[0]} cannot go after --: rl-tune gives it to each run")
     if wrong := [name for name in searched if name in OURS + NO_SETTINGS]:
         raise ToolError(f"--search {wrong[0]}: all trials share it, or rl-tune sets it")
+    if "env_kwargs" in searched and args.tag in (RETURN, "charts/episodic_return"):
+        raise ToolError(
+            "--search env_kwargs: returns of different tasks do not compare. Aim at what they all "
+            "measure alike, as with --tag eval/success_rate"
+        )
 
     commands = [[f"--env_id={task}", *args.flags] for task in args.env_id or []] or [args.flags]
     probes = [(name, x) for name, words in searched.items() for x in ends_of(words) or words]
@@ -93,11 +104,13 @@ def make_plan(args: argparse.Namespace) -> Plan:
         tasks[answer["args"]["env_id"]] = job
     every = max(settings["total_time_steps"] // EVALUATIONS, 1)
     every = settings["eval_every"] if "eval_every" in given else every
-    identity = {
+    identity: dict[str, Any] = {
         "--search": {axis.name: [axis.is_range, *axis.values] for axis in axes},
         "--env_id": list(tasks),
         "--seed": args.seed,
         "--eval_every or --eval_episodes": [every, settings["eval_episodes"]],
         "script, env or flag": [Path(answer["folder"]).parent.name for answer in starts],
     }
-    return Plan(axes, {name: settings[name] for name in searched}, given, tasks, every, identity)
+    identity["--tag"] = None if args.tag == RETURN else args.tag  # as a search without one has it
+    start = {name: settings[name] for name in searched}
+    return Plan(axes, start, given, tasks, every, identity, args.tag)

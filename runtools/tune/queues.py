@@ -4,17 +4,20 @@ import argparse
 import math
 import shutil
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
+from runtools.cli import ToolError
 from runtools.events import EventFiles
 from runtools.folders import is_running, read_json, steps_done
 from runtools.sweep.jobs import Job
-from runtools.tune.plan import Plan
-from runtools.tune.space import suggest
-from runtools.tune.trials import Record, Run, Trial, is_hopeless, rank
+from runtools.tune.plan import RETURN, Plan
+from runtools.tune.space import RANDOM_TRIALS, suggest
+from runtools.tune.trials import MACHINE_FAULT, Record, Run, Trial, is_hopeless, rank
 
 MOST_TRIALS, MOST_SEEDS = 1000, 100
+MOST_TRIES = 3  # of a run that the machine fails, in one command
 MOST_FAILURES = 10  # from the start, and all with one message: the settings are not the cause
 
 
@@ -23,8 +26,8 @@ def first_seed(args: argparse.Namespace) -> int:
     return 10_000 * args.seed
 
 
-def read_evaluations(folder: Path) -> list[list[float]]:
-    return EventFiles(folder).curve("eval/episodic_return")[:, [0, 2]].tolist()
+def read_evaluations(folder: Path, tag: str) -> list[list[float]]:
+    return EventFiles(folder).curve(tag)[:, [0, 2]].tolist()
 
 
 class TrialQueue:
@@ -34,8 +37,12 @@ class TrialQueue:
         self.plan, self.record, self.trials = plan, record, trials
         self.active: dict[Path, tuple[Trial, Run, Path]] = {}  # by their logs
         self.clock = time.monotonic()
+        self.tries = Counter[Path]()
+        self.fault = ""  # of the machine, which has failed a run at each try
 
     def take(self) -> Job | None:
+        if self.fault:
+            return None
         started = [run for _, run, _ in self.active.values()]
         for trial in self.trials:
             for run in trial.runs:
@@ -63,21 +70,41 @@ class TrialQueue:
 
     def note_end(self, job: Job, status: int) -> None:
         trial, run, folder = self.active.pop(job.log)
+        name = f"{trial.name}, {run.task}, seed {run.seed}"
         if job.finished():
-            result = read_json(folder / "result.json")
-            run.state, run.evaluations = "finished", read_evaluations(folder)[:-1]
-            run.evaluations.append([result["steps"], result["eval_return"]])
+            self.read_result(run, folder)
         elif run.state == "open":
-            run.state, run.error = "failed", job.last_line()
-            if status < 0:
-                run.error = f"killed by signal {-status}"
+            signal = -status if status < 0 else status - 128  # after which a script saves first
+            error = f"killed by signal {signal}" if signal > 0 else job.last_line()
+            if MACHINE_FAULT.search(error) or shutil.disk_usage(job.log.parent).free < 2**20:
+                self.tries[folder] += 1
+                if self.tries[folder] == MOST_TRIES:
+                    self.fault = f"{name}: {error}"
+                print(f"{name}: {error}, which is no fault of its settings", flush=True)
+                return
+            run.state, run.error = "failed", error
         if run.state != "failed" and not math.isfinite(run.score):
-            run.state, run.error = "failed", f"its return is {run.score}"
+            run.state, run.error = "failed", f"its score is {run.score}"
         self.record.save()
         for file in folder.glob("checkpoint.pt*"):  # SAC's and TD3's hold a replay buffer
             file.unlink()
-        outcome = run.error or f"return {run.score:,.4g} at step {run.evaluations[-1][0]:,.0f}"
-        print(f"{trial.name}, {run.task}, seed {run.seed}: {run.state}, {outcome}", flush=True)
+        outcome = run.error or f"score {run.score:,.4g} at step {run.evaluations[-1][0]:,.0f}"
+        print(f"{name}: {run.state}, {outcome}", flush=True)
+
+    def read_result(self, run: Run, folder: Path) -> None:
+        run.state, run.evaluations = "finished", read_evaluations(folder, self.plan.tag)
+        if self.plan.tag == RETURN:  # in full: a curve holds float32
+            result = read_json(folder / "result.json")
+            run.evaluations[-1:] = [[result["steps"], result["eval_return"]]]
+        elif not run.evaluations:
+            run.state, run.error = "failed", f"it has logged no {self.plan.tag}"
+
+    def check_all_ended(self) -> None:
+        if self.fault:
+            raise ToolError(
+                f"the machine has failed a run {MOST_TRIES} times ({self.fault}), so there is no "
+                "verdict yet: make room, and type the command again"
+            )
 
 
 class SearchQueue(TrialQueue):
@@ -88,8 +115,11 @@ class SearchQueue(TrialQueue):
         self.args, self.slots = args, slots
 
     def take(self) -> Job | None:
-        if (job := super().take()) or not self.has_budget():
+        if (job := super().take()) or self.fault or not self.has_budget():
             return job
+        under_way = sum(trial.state == "open" for trial in self.trials)
+        if under_way >= max(RANDOM_TRIALS, len(self.trials) // 3):  # or none could learn from any
+            return None
         seed, ranks = first_seed(self.args) + MOST_SEEDS + len(self.trials), rank(self.trials)
         tried = [(trial.settings, ranks.get(trial.name)) for trial in self.trials]
         settings = suggest(self.plan.axes, tried, seed)
@@ -119,7 +149,7 @@ class SearchQueue(TrialQueue):
             _, run, folder = self.active[job.log]
             latest = run.evaluations[-1][0] if run.evaluations else 0
             if run.state == "open" and every and steps_done(folder) // every > latest // every:
-                run.evaluations = read_evaluations(folder)
+                run.evaluations = read_evaluations(folder, self.plan.tag)
                 others = [x for trial in self.trials for x in trial.runs if x is not run]
                 if is_hopeless(run, others, every, job.budget):
                     run.state = "stopped"

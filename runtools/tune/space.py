@@ -1,6 +1,7 @@
 """The settings to search: learning_rate=1e-4..1e-2 is a range, and gamma=0.98,0.99 a list."""
 
 import math
+import random
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from runtools.cli import ToolError, need
 
 SCHEDULE = "tuple[float, ...]"  # such as ARS's --step_size. A range is of constant ones
 NUMBER_TYPES = {"<class 'int'>", "<class 'float'>", "int | None", "float | None", SCHEDULE}
+RANDOM_TRIALS = 10  # before the sampler learns from the scores
 
 
 @dataclass
@@ -71,7 +73,13 @@ def suggest(axes: list[Axis], tried: list[tuple[dict, float | None]], seed: int)
     optuna = need("optuna", "tune")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = {axis.name: axis.distribution() for axis in axes}
-    sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
+    is_random = len(tried) < RANDOM_TRIALS
+    sampler = optuna.samplers.TPESampler(
+        n_startup_trials=RANDOM_TRIALS if is_random else 1,
+        seed=seed,
+        multivariate=True,
+        constant_liar=True,
+    )
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for settings, score in tried:
         place = {axis.name: axis.position(settings[axis.name]) for axis in axes}
@@ -81,4 +89,9 @@ def suggest(axes: list[Axis], tried: list[tuple[dict, float | None]], seed: int)
         )
         study.add_trial(trial)
     place = study.ask(space).params
+    for axis in axes:
+        if is_random and not axis.is_range:  # a list's values take turns, so that none is missed
+            counts = [sum(x[axis.name] == value for x, _ in tried) for value in axis.values]
+            rarest = [i for i, count in enumerate(counts) if count == min(counts)]
+            place[axis.name] = random.Random(f"{seed} {axis.name}").choice(rarest)
     return {axis.name: axis.value_at(place[axis.name]) for axis in axes}

@@ -2,18 +2,25 @@
 
 import json
 import math
-import os
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 from runtools.cli import ToolError
+from runtools.files import write_whole
 from runtools.folders import SEARCH_FILE, read_json
 
+OURS = {".lock", ".partial", f"{SEARCH_FILE}.partial"}  # in a folder whose search never started
 FEWEST_PEERS = 4  # to call a run hopeless
 EARLIEST, LATEST = 0.25, 0.8  # the shares of its budget between which a run may be stopped
 MARGIN = 0.1  # of the span of all returns. Early on, runs differ by little more than noise
+# The last words of a run that says nothing about its settings.
+MACHINE_FAULT = re.compile(
+    "killed by signal|died with exit code -|No space left|quota exceeded|File too large|"
+    "cannot write"
+)
 
 
 @dataclass
@@ -90,7 +97,11 @@ def choose_finalists(trials: list[Trial], start: dict[str, Any], count: int) -> 
 
 
 def read_trial(stored: dict[str, Any]) -> Trial:
-    return Trial(stored["name"], stored["settings"], [Run(**run) for run in stored["runs"]])
+    runs = [Run(**run) for run in stored["runs"]]
+    for run in runs:
+        if run.state == "failed" and MACHINE_FAULT.search(run.error):  # as an older search has it
+            run.state, run.error = "open", ""
+    return Trial(stored["name"], stored["settings"], runs)
 
 
 class Record:
@@ -99,7 +110,7 @@ class Record:
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         self.folder, self.identity = folder, identity
         stored = read_json(folder / SEARCH_FILE)
-        if "identity" not in stored and {x.name for x in folder.glob("*")} - {".lock", ".partial"}:
+        if "identity" not in stored and {x.name for x in folder.glob("*")} - OURS:
             raise ToolError(f"{folder} has no {SEARCH_FILE} of a search: choose another --out")
         for part, now in identity.items():
             if stored.get("trials") and stored["identity"].get(part) != now:
@@ -115,8 +126,6 @@ class Record:
         content = {"format": 1, "identity": self.identity, "seconds": self.seconds}
         content["trials"] = [asdict(trial) for trial in self.trials]
         content["confirmations"] = [asdict(trial) for trial in self.confirmations.values()]
-        with (self.folder / ".partial").open("w", encoding="utf-8") as file:
-            json.dump(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, self.folder / SEARCH_FILE)
+        write_whole(
+            self.folder / SEARCH_FILE, lambda file: file.write(json.dumps(content).encode())
+        )

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtools.cli import need
-from runtools.report.stats import Estimate
+from runtools.report.stats import Estimate, student
 from runtools.tune.trials import Trial
 
 
@@ -15,22 +14,12 @@ class Verdict(NamedTuple):
     gain: Estimate | None  # over the start; with several tasks, in standard deviations of the runs
 
 
-def with_interval(mean: float, error: float, freedom: float, doubt: float = 0.05) -> Estimate:
-    """Student's t: with a handful of seeds, a bootstrap's interval is too narrow."""
-    half = error * need("scipy.stats", "tune").t.ppf(1 - doubt / 2, freedom)
-    return Estimate(np.array(mean), np.array([mean - half, mean + half]))
-
-
-def mean_return(scores: np.ndarray) -> Estimate:
-    return with_interval(scores.mean(), scores.std(ddof=1) / len(scores) ** 0.5, len(scores) - 1)
-
-
 def difference(ours: np.ndarray, theirs: np.ndarray, rivals: int) -> Estimate:
     """Welch's interval, widened since the best of several rivals has had some luck (Bonferroni)."""
     count, variances = len(ours), np.array([ours.var(ddof=1), theirs.var(ddof=1)]) + 1e-100
     freedom = (count - 1) * variances.sum() ** 2 / np.square(variances).sum()
     error = (variances.sum() / count) ** 0.5
-    return with_interval(ours.mean() - theirs.mean(), error, freedom, 0.05 / rivals)
+    return student(ours.mean() - theirs.mean(), error, freedom, 0.05 / rivals)
 
 
 def returns_of(trial: Trial, tasks: int) -> np.ndarray:
@@ -49,7 +38,7 @@ def judge(candidates: list[Trial], tasks: int) -> Verdict:
         returns = returns / np.where(spread > 0, spread, 1)
     scores = returns.mean(2)
     best = scores.mean(1).argmax()
-    if whole[best] is start or start.state == "failed":
-        return Verdict(whole[best], whole[best] is not start, None)
+    if whole[best] is start or start.state == "failed":  # which leaves no gain to measure
+        return Verdict(whole[best], False, None)
     gain = difference(scores[best], scores[0], len(candidates) - 1)
     return Verdict(whole[best], gain.interval is not None and bool(gain.interval[0] > 0), gain)

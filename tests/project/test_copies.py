@@ -94,3 +94,17 @@ def test_each_script_with_graphs_is_sealed_as_it_stands():
     for script in GRADIENT_SCRIPTS:
         assert not script.IS_EDITED, "run: make sync FROM=<the script that you edited>"
         assert seal.sealed(script.SCRIPT) == script.SCRIPT != seal.sealed(script.SCRIPT + "#")[:-1]
+
+
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        ("secrets.py", ["SECRET"]),
+        ("policy/envs.py", ["resize", "name_inputs"]),
+        ("play/infos.py", ["find_holder"]),
+    ],
+)
+def test_what_the_tools_must_do_as_the_scripts_do_is_the_same_text(file, names):
+    theirs = sync.definitions((ROOT / "runtools" / file).read_text())
+    for name in names:
+        assert theirs[name] == sync.definitions(SOURCES["sac.py"])[name]

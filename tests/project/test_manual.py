@@ -17,8 +17,10 @@ from helpers import (
     new_rollout,
     ppo,
     read,
+    refusal,
     train,
     train_until,
+    values,
     weights,
 )
 from runtools import policy
@@ -93,8 +95,8 @@ def test_ppo_lagrangian_counts_the_last_steps_cost_and_resumes_exactly():
     copy, text = lagrangian(), "--env_id toy_envs:Tolls-v0"
     _, _, rollout = new_rollout(copy, text)
     speeds = rollout.actions[..., 0].clip(0, 1)
-    assert rollout.costs == pytest.approx(np.where(rollout.ended, 4, 1) * speeds**2)
-    assert rollout.costs[rollout.ended].any()
+    assert rollout.info("cost") == pytest.approx(np.where(rollout.ended, 4, 1) * speeds**2)
+    assert rollout.info("cost")[rollout.ended].any()
     train_until(copy, 128, text)
     train(copy, f"{text} --resume --num_workers 2")
     train(copy, f"{text} --run_dir whole")
@@ -108,3 +110,14 @@ def test_the_manuals_batched_env_is_learned(forget_modules):
     words = re.search(r"`rl-ppo (--env_id sliders:.*?)`", page)[1].split()
     result = ppo.train(ppo.parse_args([*words, "--torch_threads", "1", "--num_workers", "0"]))
     assert result["eval_return"] > -5  # from these starts, standing earns -19 and the best -2.6
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_ppo_lagrangian_keeps_to_its_limit_on_a_batch_too(mode):
+    text = "--env_id toy_batches:Synced-v0 --learning_rate 0.01 --total_time_steps 6400"
+    train(lagrangian(), f"{text} --init_log_std -2 --cost_limit 0.4", kind="Tolls", mode=mode)
+    assert np.mean(values("charts/cost")[-20:]) == pytest.approx(0.4, abs=0.08)
+
+
+def test_a_method_stops_where_the_env_lacks_its_info():
+    assert "needs info['cost']" in refusal(lagrangian(), flags(ppo))

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 from helpers import (
+    FAMILIES,
     GRADIENT_SCRIPTS,
     ON_POLICY,
     ROOT,
@@ -259,3 +260,45 @@ def test_an_edit_that_a_later_rollout_first_shows_is_never_learned_from(script):
     rare = {"self.actor(obs)": "self.actor(obs) + (obs[..., :1] == 21)"}
     words = flags(script, "--no_norm_obs --run_dir run", length=30)
     assert "not the one that learns" in refusal(edited(script, rare), words)
+
+
+@over(SCRIPTS)
+def test_an_act_that_keeps_state_is_refused(script):
+    smoothing = """
+    def act(self, raw_obs, noise=None):
+        self.last = 0.9 * getattr(self, "last", 0) + 0.1 * self.plain_act(raw_obs, noise)
+        return self.last
+
+    def plain_act(self, raw_obs: Tensor"""
+    copy = edited(script, {"\n    def act(self, raw_obs: Tensor": smoothing})
+    assert "keeps state between calls" in refusal(copy, flags(script))
+    assert not Path("runs").exists()
+
+
+def with_a_part(script, state):
+    part = f"""class Part:
+    def state_dict(self):
+        return {state}
+
+    def load_state_dict(self, state):
+        Part.loaded = state
+
+
+def train("""
+    return edited(script, {"def train(": part, "run.start(agent": "run.start(mine=Part(), agent"})
+
+
+@over(FAMILIES)
+@pytest.mark.parametrize("value", ["np.random.default_rng()", "[{1, 2}]", "np.array(['a'])"])
+def test_a_part_that_no_checkpoint_can_hold_is_refused_by_its_key(script, value):
+    said = refusal(with_a_part(script, f"{{'inner': {{'rng': {value}}}}}"), flags(script))
+    assert "cannot hold mine['inner']['rng']" in said and not Path("runs").exists()
+
+
+@over(FAMILIES)
+def test_a_part_gets_back_what_it_saved(script):
+    state = "{'a': np.eye(2, dtype='u2'), 3: deque([(1, np.float32(2))], 5), 't': [torch.ones(2)]}"
+    copy = with_a_part(script, state)
+    train_until(copy, 128)
+    train(copy, "--resume")
+    assert repr(copy.Part.loaded) == repr(copy.Part().state_dict())

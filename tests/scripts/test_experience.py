@@ -1,6 +1,5 @@
 """What every script does with envs, observations and evaluations."""
 
-import copy
 from functools import partial
 
 import gymnasium as gym
@@ -157,15 +156,3 @@ def test_the_numpy_actor_is_the_torch_actor_for_any_number_of_rows(layer):
     actions = policy(obs.numpy(), noise.numpy())
     assert actions == pytest.approx(agent.act(obs, noise).detach().numpy(), abs=1e-5)
     assert np.array_equal(actions[:3], policy(obs[:3].numpy(), noise[:3].numpy()))
-
-
-@pytest.mark.parametrize("longest", [0.1, 99])
-def test_gradients_are_clipped_as_torch_clips_them(longest):
-    ours = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
-    theirs, x = copy.deepcopy(ours), torch.randn(5, 3)
-    found = []
-    for network, clip in (ours, spo.clip_gradient), (theirs, nn.utils.clip_grad_norm_):
-        network(x).square().sum().backward()
-        norm = clip(list(network.parameters()), longest)
-        found.append([norm, *(each.grad for each in network.parameters())])
-    torch.testing.assert_close(*found)

@@ -34,8 +34,6 @@ from helpers import (
 from runtools import folders
 from runtools.sweep import local
 
-CHECK = "_accelerator_graph_capture_health_check"
-TORCHS_CHECK = getattr(torch.optim.Optimizer, CHECK)  # before any run has replaced it
 CGROUPS = {
     "v2": {
         "proc/self/cgroup": "0::/slurm/job/step\n",
@@ -84,12 +82,11 @@ def test_a_file_system_without_locks_trains(script, said, monkeypatch):
 
 @over(GRADIENT_SCRIPTS)
 def test_a_cpu_run_never_asks_a_gpu_for_its_stream(script, monkeypatch):
-    monkeypatch.setattr(torch.optim.Optimizer, CHECK, TORCHS_CHECK)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda: pytest.fail("CUDA started"))
-    with pytest.raises(pytest.fail.Exception):
-        torch.optim.Adam([torch.zeros(1)]).step()
     train(script)
+    with pytest.raises(pytest.fail.Exception):  # torch is as it was, once the run has ended
+        torch.optim.Adam([torch.zeros(1)]).step()
 
 
 @pytest.mark.parametrize("task", ["HalfCheetah-v4", "HalfCheetah-v5"])

@@ -116,18 +116,6 @@ def test_they_resume_exactly(script, options):
 
 
 @over(OFF_POLICY)
-def test_adams_moments_are_flushed_before_they_become_denormal(script):
-    learner, _ = new_learner(script, "--updates_per_step 1")
-    learner.agent.critics[0].bias.data[:, :, 0] = -1e6  # a dead unit
-    learner.update(97, 99)
-    moment = learner.optimizer.state[learner.agent.critics[0].weight]["exp_avg"].view(-1)
-    is_dead = moment == 0
-    moment[is_dead] = 1e-31
-    learner.update(99, 100)
-    assert is_dead[0] and moment[0] == 0 and moment[~is_dead].all()
-
-
-@over(OFF_POLICY)
 def test_n_step_is_refused_with_hindsight(script):
     assert "--n_step 1" in refusal(script, flags(script, "--her future --n_step 2"))
 

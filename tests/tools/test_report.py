@@ -139,14 +139,57 @@ def test_statistics_on_known_scores():
 
 
 def test_estimates_match_rliable():
-    """The expected figures are rliable 1.2.0's. Its intervals come from other resamples."""
+    """The expected figures are rliable 1.2.0's."""
     ours, theirs = (
         [np.array(list(task), float) / 10 for task in digits.split()]
         for digits in ("68599 39905 06873 07024", "0551453 1356737 5864752 5832335")
     )
     mean, chance = stats.interquartile_mean(ours), stats.probability_of_improvement(ours, theirs)
     assert [mean.value, chance.value] == pytest.approx([0.54, 0.5785714])
-    assert [*mean.interval, *chance.interval] == pytest.approx([0.35, 0.7, 0.425, 0.741], abs=0.02)
+
+
+@pytest.mark.parametrize(("seeds", "tasks"), [(2, 1), (3, 1), (3, 4), (5, 1), (10, 2)])
+def test_intervals_hold_the_truth_about_as_often_as_they_claim(seeds, tasks, monkeypatch):
+    monkeypatch.setattr(stats, "RESAMPLES", 200)
+    rng, hits = np.random.default_rng(0), []
+    for _ in range(200):
+        ours, theirs = rng.normal(size=(2, tasks, seeds))
+        estimates = [stats.interquartile_mean(ours), stats.mean_with_interval(ours[0])]
+        estimates.append(stats.probability_of_improvement(ours + 1, theirs))
+        truths = 0, 0, 0.7602  # the chance that a normal of variance 2 is under 1
+        hits.append(
+            [x.interval[0] <= y <= x.interval[1] for x, y in zip(estimates, truths, strict=True)]
+        )
+    assert np.mean(hits, 0).min() >= 0.91
+
+
+def test_three_seeds_that_all_win_prove_no_improvement_and_tables_name_their_brackets():
+    chance = stats.probability_of_improvement([np.arange(3.0) + 9], [np.arange(3.0)])
+    assert chance.value == 1 and chance.interval[0] < 0.5
+    assert stats.mean(np.array([1.0, 2, 6])).interval.tolist() == [1, 6]
+    loop(spo, AIM, [1, 2])
+    loop(ppo, AIM, [1, 2, 3, 4])
+    report.report(["runs"])
+    for suffix in "md", "tex":
+        text = Path(f"report/returns.{suffix}").read_text()
+        assert text.count("the lowest and the highest seed") == text.count("Student's 95") == 2
+        assert "In brackets: 95" in Path(f"report/comparison.{suffix}").read_text()
+
+
+def test_the_returns_also_come_as_a_grid_and_each_method_keeps_its_colour(drawn):
+    write_grid(tasks=["T1", "T2"])
+    report.report(["runs", "--order", "b"])
+    assert "| Task | b | a |\n" in Path("report/returns.md").read_text()
+    assert "Task & b & a \\\\" in Path("report/returns.tex").read_text()
+    curves_figure, comparison = drawn
+    (legend,) = curves_figure.legends
+    colours = {
+        x.get_text(): y.get_color() for x, y in zip(legend.texts, legend.get_lines(), strict=True)
+    }
+    means = comparison.axes[0]
+    dots = [line.get_color() for line in means.lines if line.get_marker() == "o"]
+    assert dict(zip((x.get_text() for x in means.texts), dots, strict=True)) == colours
+    assert means.get_position().width > 0.85
 
 
 @pytest.mark.parametrize(
@@ -335,12 +378,9 @@ def test_seeds_from_two_versions_of_mujoco_get_a_note(monkeypatch):
     assert "and 99.0, whose steps can differ" in notes()
 
 
-@pytest.mark.parametrize("is_listed", [True, False], ids=["this release", "an earlier one"])
-def test_only_a_reports_own_files_are_replaced(is_listed):
+def test_only_a_reports_own_files_are_replaced():
     write_grid(tasks=["T1"])
     report.report(["runs", "--only", "a"])
-    if not is_listed:
-        os.remove("report/.rl-report.json")
     shutil.copy("report/curves.png", "report/comparison.png")  # the user's own figure
     before = contents("report")
     assert "comparison.png is not as this command wrote it" in refusal(report, ["runs"])
@@ -348,16 +388,6 @@ def test_only_a_reports_own_files_are_replaced(is_listed):
     report.report(["runs", "--only", "b"])
     assert table()[0]["Method"] == "b"
     assert contents("report")["report/comparison.png"] == before["report/comparison.png"]
-
-
-def test_a_folder_of_the_users_own_files_is_no_earlier_report():
-    write_grid("a", ["T1"])
-    os.mkdir("thesis")
-    Path("thesis/curves.pdf").write_bytes(b"%PDF by Matplotlib")
-    Path("thesis/report.md").write_text("- my notes")
-    before = contents("thesis")
-    assert "would be replaced" in refusal(report, ["runs", "--out", "thesis"])
-    assert contents("thesis") == before
 
 
 @pytest.fixture

@@ -12,13 +12,16 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
+import toy_envs
 from helpers import (
     ROOT,
     SCRIPTS,
     ars,
+    contents,
     curves,
     import_file,
     over,
@@ -33,6 +36,7 @@ from helpers import (
 )
 from runtools import manage, play, report
 from runtools.manage import upgrade
+from runtools.manage.stored import find_runs
 from runtools.sweep import probe
 
 SAMPLES = ROOT / "tests/samples"
@@ -42,8 +46,11 @@ SAMPLES = ROOT / "tests/samples"
 def asking_in_this_process(monkeypatch, request):
     """It spares each upgrade the seconds that a new process takes to import torch."""
 
-    def ask(script, commands, *_):
-        return [probe.answer(vars(sys.modules[script.stem]), words) for words in commands]
+    def ask(script, commands, *_, try_them):
+        module = sys.modules[script.stem]
+        with monkeypatch.context() as patch:
+            patch.setattr(module.Run, "start", module.Run.start)  # which the trial replaces
+            return [probe.answer(vars(module), words, try_them) for words in commands]
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     if "from_another_folder" not in request.node.name:
@@ -213,3 +220,52 @@ def test_an_upgrade_that_fails_or_is_cut_short_loses_nothing(monkeypatch):
             manage.manage(["run", "--upgrade"])
     assert Path("run/checkpoint.format1.pt").read_bytes() == original
     assert sac.train(sac.parse_args("--resume --run_dir run".split()))["steps"] == 48
+
+
+def test_a_run_that_todays_script_refuses_is_left_for_its_own_or_brought_back(
+    monkeypatch, capsys, forget_modules
+):
+    gym.register("Mine-v0", lambda: gym.wrappers.NormalizeReward(toy_envs.Counter()))
+    old = released(spo, "b28a033")
+    stop(old, "--env_id Mine-v0")
+    before = contents("run")
+    manage.manage(["run", "--upgrade"])
+    assert "today's script refuses it" in capsys.readouterr().out and contents("run") == before
+    with monkeypatch.context() as patch:  # as an earlier release upgraded it
+        patch.setattr(probe, "refusal", lambda *_: "")
+        manage.manage(["run", "--upgrade"])
+    assert read("run/config.json")["format"] == 2
+    manage.manage(["run", "--upgrade"])
+    assert "Brought back" in capsys.readouterr().out and before.items() <= contents("run").items()
+    assert train(old, "--env_id Mine-v0 --resume")["steps"] == 256
+
+
+def test_a_second_upgrade_at_once_leaves_the_originals():
+    shutil.copytree(SAMPLES / "format1/sac", "run")
+    late = find_runs([Path("run")])
+    manage.manage(["run", "--upgrade"])
+    after = contents("run")
+    assert upgrade.upgrade_all(late) == [] and contents("run") == after
+    assert read("run/config.format1.json")["format"] == 1
+
+
+@pytest.mark.parametrize(("task", "rows"), [(LESSONS, 2), (DRIFT, 1)])
+def test_a_curriculum_that_finished_after_its_upgrade_is_not_averaged_with_one_before(task, rows):
+    old = released(spo, "b28a033")
+    train(old, f"{task} --run_dir runs/1")
+    stop(old, f"{task} --run_dir runs/2 --seed 2")
+    manage.manage(["runs", "--upgrade"])
+    spo.train(spo.parse_args("--resume --run_dir runs/2".split()))
+    report.report(["runs"])
+    assert len(table()) == rows
+
+
+@over(SCRIPTS)
+def test_a_tuned_run_of_format_2_finishes_as_it_would_have(script):
+    old, text = released(script, "90d240b"), DRIFT + " --tuned" * (script is not ars)
+    stop(old, text)
+    shutil.copytree("run", "whole")
+    train(old, f"{text} --run_dir whole --resume")
+    script.train(script.parse_args("--resume --run_dir run".split()))
+    agents = [read(f"{folder}/policy.pt")["agent"] for folder in ("run", "whole")]
+    torch.testing.assert_close(*agents, rtol=1e-4, atol=1e-5)

@@ -13,10 +13,12 @@ import pytest
 from helpers import Forked, ars, contents, edited, import_file, read, refusal, sac, wait_for
 from runtools import report, tune
 from runtools.folders import is_running
+from runtools.report import stats
 from runtools.sweep import jobs, probe
 from runtools.sweep.local import count_cores
 from runtools.tune import results, trials, verdict
 from runtools.tune.plan import make_plan
+from runtools.tune.queues import SearchQueue
 from runtools.tune.space import suggest
 from runtools.tune.trials import Run, Trial
 
@@ -198,7 +200,7 @@ def test_no_task_outweighs_another_by_its_scale():
 
 
 def test_the_interval_is_students_and_luck_is_seldom_called_a_gain():
-    interval = verdict.mean_return(np.array([1.0, 2, 3, 4, 5])).interval
+    interval = stats.mean_with_interval(np.array([1.0, 2, 3, 4, 5])).interval
     assert interval == pytest.approx([1.0368, 4.9632], abs=1e-4)
     rng, claims = np.random.default_rng(0), 0
     for _ in range(300):
@@ -220,3 +222,51 @@ def test_only_a_run_that_is_well_behind_in_mid_course_is_hopeless(step, value, e
     run = Run("task", 1, evaluations=[[step, value]])
     assert trials.is_hopeless(run, others, every=10, budget=100) == expected
     assert not trials.is_hopeless(run, others[:3], every=10, budget=100)
+
+
+def test_a_run_that_the_machine_fails_is_tried_again_and_no_verdict_comes_before(forked_runs):
+    edit = """
+            if args.seed == 10_000 and args.step_size == (0.02,) and Path("short").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+"""
+    script = edited(ars, {LOOP: LOOP + edit}).__file__
+    words = f"{script} {COUNTER} --search step_size=0.05,0.1 --trials 2 {FEW} {SHORT}".split()
+    Path("short").touch()
+    assert "no verdict yet" in refusal(tune, words) and not Path("tuning/best.json").exists()
+    record = read("tuning/trials/search.json")  # as an earlier release left it
+    record["confirmations"][0]["runs"][0] |= {"state": "failed", "error": "killed by signal 9"}
+    Path("tuning/trials/search.json").write_text(json.dumps(record))
+    os.remove("short")
+    tune.tune(words)
+    best = read("tuning/best.json")
+    assert not best["clearly_better"]
+    assert best["confirmed_returns"]["start"] == {"toy_envs:Counter-v0": [15, 15]}
+
+
+def test_a_start_that_fails_makes_no_winner_clearly_better():
+    found = verdict.judge([trial("start", 0, 0, state="failed"), trial("a", 1, 2)], tasks=1)
+    assert found.winner.name == "a" and not found.is_clear
+
+
+def test_env_kwargs_are_searched_only_for_a_tag_that_the_tasks_share(forked_runs):
+    space = 'env_kwargs={"length":5,"reward":1},{"length":4,"reward":99}'
+    words = f"ars {COUNTER} --search {space} --trials 2 {FEW}".split()
+    assert "do not compare" in refusal(tune, [*words, *SHORT.split()]) and not os.listdir()
+    start = ["--env_kwargs", '{"length": 3}']
+    tune.tune([*words, "--tag", "eval/success_rate", *SHORT.split(), *start])
+    best = read("tuning/best.json")
+    assert best["settings"] == {"env_kwargs": {"length": 5, "reward": 1}} and best["clearly_better"]
+
+
+def test_free_slots_wait_for_scores_and_a_lists_values_take_turns(quick_answers):
+    args = tune.parse(f"ars {AIM} --search noise=0.01..1 activation=tanh,relu".split())
+    plan = make_plan(args)
+    os.mkdir("trials")
+    queue = SearchQueue(plan, trials.Record(Path("trials"), plan.identity), args, slots=32)
+    assert len(list(iter(queue.take, None))) == 10
+    tried = [each.settings["activation"] for each in queue.trials]
+    assert all(set(tried[i : i + 2]) == {"tanh", "relu"} for i in range(0, 10, 2))
+    for each in queue.trials:
+        each.runs[0].state, each.runs[0].evaluations = "finished", [[1, -each.settings["noise"]]]
+    assert len(list(iter(queue.take, None))) == 10
+    assert np.median([each.settings["noise"] for each in queue.trials[10:]]) < 0.06
