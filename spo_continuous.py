@@ -10,7 +10,16 @@
 
 SPO plays a batch of steps, estimates their advantages, and improves the policy on them for a few
 epochs. A sample that has moved the policy too far is penalised, so its gradient pulls the policy
-back. The method is `spo_objective`, the whole loss is `compute_loss`, and the loop is `train`.
+back.
+
+The file reads in this order:
+
+    Settings    `Args`, with a line for each flag
+    The method  `Agent`, `spo_objective`, the whole loss in `compute_loss`, and `gae`
+    Experience  how a `Rollout` is played
+    The update  `Learner`, and `train`, which is the loop
+    Options     batched simulators, and --actor_obs
+    Harness     what it asks of this script, and below that line all that you may skip
 """
 
 import argparse
@@ -73,7 +82,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "spo"
-SEAL = "27b99dae3ae0780f"  # the digest of this file's text, as it was released
+SEAL = "7eb50ef21821d115"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -320,7 +329,8 @@ class Moments(nn.Module):
         distance = (rows - self.mean).abs()
         others = (self.count + 10 * len(rows)).clamp(max=100)  # so that few rows can hold a rarity
         usual = (distance.sqrt().sum(0) / (len(rows) + others)) ** 2  # which one hardly moves
-        return distance > 1000 * usual.maximum(self.std).clamp(min=1)
+        usual = usual.maximum(self.std)
+        return distance > 1000 * usual.clamp(min=usual.mean().clamp(min=1))  # for inputs at rest
 
     def merge(self, samples: Rows) -> None:
         rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).double()
@@ -512,7 +522,7 @@ def train(args: Args) -> State:
         learner = Learner(args, run, agent)
         run.start(agent=agent, collector=collector, optimizer=learner.optimizer)
 
-        while run.goes_on(args.batch_size):
+        while run.continues(args.batch_size):
             progress = run.steps / args.total_time_steps
             shape = args.num_steps, args.num_envs, run.env.action_size
             noise = torch.randn(shape, device=collector.device)
@@ -1801,7 +1811,8 @@ BOOKKEEPING += ["torch_threads", "num_workers", "log_info"]
 FILE_NAME = re.compile(r'"[^"]*\.(?:xml|mjcf|urdf|yaml|yml|toml)"', re.IGNORECASE)  # in JSON
 SECRET = re.compile(  # in JSON or Python: text under a key that names one, or a URL's password
     r"(?:(?:api|access|secret|private)[_-]?key|token|secret|pass(?:word|wd|phrase)|credential|"
-    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["'][^"']|://[^/\s:@]*:[^/\s@{]+@""",
+    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["']"""
+    r"""(?![^"']*\.(?:json|toml|xml|ya?ml)["'])[^"']|://[^/\s:@]*:[^/\s@{]+@""",
     re.IGNORECASE,
 )
 
@@ -1892,12 +1903,16 @@ def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
 
 def digest_models(args: Args) -> str:
     """Of what a new env has compiled, wherever its code found the MuJoCo models."""
-    with closing(Env(args)) as env:
-        held = [value for layer in env.layers for value in vars(layer).values()]
-        saved = []
-        for model in (value for value in held if isinstance(value, mujoco.MjModel)):
-            saved.append(np.zeros(mujoco.mj_sizeModel(model), np.uint8))
-            mujoco.mj_saveModel(model, None, saved[-1])
+    try:
+        env = Env(args)
+    except RunError:  # as with a half-edited model. The run's own env tells the cause
+        return ""
+    saved = []
+    with closing(env):
+        for model in (value for layer in env.layers for value in vars(layer).values()):
+            if isinstance(model, mujoco.MjModel):
+                saved.append(np.zeros(mujoco.mj_sizeModel(model), np.uint8))
+                mujoco.mj_saveModel(model, None, saved[-1])
     return digest(saved) if saved else ""
 
 
@@ -1917,10 +1932,8 @@ class Definition:
 
     def __init__(self, args: Args) -> None:
         self.args, kwargs = args, json.dumps(args.env_kwargs, sort_keys=True)
-        is_stored = (
-            args.resume and args.run_dir and Path(args.run_dir, "config.json").expanduser().exists()
-        )
-        if SECRET.search(kwargs) and not is_stored:
+        is_stored = args.resume and Path(args.run_dir, "config.json").expanduser().exists()
+        if SECRET.search(kwargs) and not (args.run_dir and is_stored):
             raise RunError(
                 "--env_kwargs holds a key, token or password, which would go into the run's name "
                 "and files: have the env read it from a config file or an environment variable"
@@ -1951,12 +1964,8 @@ class Definition:
 
     def env_is_unchanged(self) -> bool:
         now = {place: file.read_bytes() for place, file in self.files.items() if file.is_file()}
-        try:
-            return now == self.contents and (
-                not self.models or self.models == digest_models(self.args)
-            )
-        except RunError:  # a model that is half edited
-            return False
+        has_its_models = not self.models or self.models == digest_models(self.args)
+        return now == self.contents and has_its_models
 
 
 def run_folder(args: Args) -> Path:
@@ -2159,10 +2168,8 @@ class Progress:
 
     def train_return(self, envs: int) -> float | None:
         """Envs start together, so their long episodes end in waves, which a tenth can miss."""
-        counts, logged = (
-            Counter((step - 1) % envs for step, _ in self.episodes),
-            min(envs, MOST_LOGGED),
-        )
+        counts = Counter((step - 1) % envs for step, _ in self.episodes)
+        logged = min(envs, MOST_LOGGED)
         if sum(count >= 2 for count in counts.values()) >= logged:
             return float(np.mean([score for _, score in self.episodes]))
         if self.steps < self.held[0] and self.held[1] is not None:
@@ -2170,10 +2177,8 @@ class Progress:
         if len(self.latest) < logged:
             return None
         ends, scores = zip(*self.latest.values(), strict=True)
-        have_stopped_ending = (
-            not self.episodes and self.steps - max(ends) > (self.longest + 1) * envs
-        )
-        return None if have_stopped_ending else float(np.mean(scores))
+        is_overdue = self.steps - max(ends) > (self.longest + 1) * envs
+        return None if is_overdue and not self.episodes else float(np.mean(scores))
 
 
 class Run:
@@ -2202,7 +2207,8 @@ class Run:
         self.result: State = {}
         self.snapshot: State = {}  # of what changes while envs play, from before they did
         self.progress, self.clock, self.next_save = Progress(), time.perf_counter(), math.inf
-        self.signal, self.is_whole, self.say_once = 0, True, cache(say)
+        self.signal, self.is_consistent = 0, True
+        self.say_once = cache(say)
 
     @property
     def steps(self) -> int:
@@ -2255,7 +2261,7 @@ class Run:
                 self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
         self.cleanup.push(self.save_if_stopped)
 
-    def goes_on(self, steps: int) -> bool:
+    def continues(self, steps: int) -> bool:
         """Whether so many more steps are to come. It evaluates and saves first, if that is due."""
         args, evaluations = self.args, self.progress.evaluations
         if self.result or self.steps + steps > args.total_time_steps:
@@ -2273,9 +2279,9 @@ class Run:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """The run changes only in here, and a signal waits. Anywhere else, it can be saved."""
-        self.is_whole = False
+        self.is_consistent = False
         yield
-        self.is_whole = True  # not after an exception, which leaves the last checkpoint as it is
+        self.is_consistent = True  # an exception leaves the last checkpoint as it is
         if self.signal:
             self.stop()
 
@@ -2428,14 +2434,14 @@ class Run:
     def on_signal(self, number: int, frame: object) -> None:
         if not self.signal:  # a second one must not interrupt the save
             self.signal = number
-            if self.is_whole:
+            if self.is_consistent:
                 self.stop()
 
     def stop(self) -> NoReturn:
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
     def save_if_stopped(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error and self.is_whole and not self.result:
+        if error and self.is_consistent and not self.result:
             advice = "add --resume to go on" if self.args.checkpoint_secs else "its policy is saved"
             self.save_checkpoint(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
             if isinstance(error, SystemExit):  # a signal's would have been raised again by now

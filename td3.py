@@ -10,7 +10,16 @@
 
 TD3 keeps its steps in a replay buffer. From random batches of them, two critics learn what an
 action is worth, both from the warier of their targets, and a deterministic actor seeks the action
-that the first critic likes best. The losses add up in `compute_loss`, and the loop is `train`.
+that the first critic likes best.
+
+The file reads in this order:
+
+    Settings    `Args`, with a line for each flag
+    The method  `Agent`, and the losses, which `compute_loss` adds
+    Experience  the `ReplayBuffer`, and the `Collector` that fills it
+    The update  `Learner`, and `train`, which is the loop
+    Options     batched simulators, normalisers and --n_step; then --her and --demos
+    Harness     what it asks of this script, and below that line all that you may skip
 """
 
 import argparse
@@ -73,7 +82,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "td3"
-SEAL = "8dbfdfac52ed1e19"  # the digest of this file's text, as it was released
+SEAL = "4473ede8cb80119e"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -323,7 +332,8 @@ class Moments(nn.Module):
         distance = (rows - self.mean).abs()
         others = (self.count + 10 * len(rows)).clamp(max=100)  # so that few rows can hold a rarity
         usual = (distance.sqrt().sum(0) / (len(rows) + others)) ** 2  # which one hardly moves
-        return distance > 1000 * usual.maximum(self.std).clamp(min=1)
+        usual = usual.maximum(self.std)
+        return distance > 1000 * usual.clamp(min=usual.mean().clamp(min=1))  # for inputs at rest
 
     def merge(self, samples: Rows) -> None:
         rows = send(samples, self.mean.device).reshape(-1, len(self.mean)).double()
@@ -588,13 +598,13 @@ def train(args: Args) -> State:
         parts = {"buffer": buffer, "collector": collector, "normalisers": normalisers}
         run.start(agent=agent, learner=learner, **parts)
 
-        while run.goes_on(args.num_envs):
+        while run.continues(args.num_envs):
             warm_up = run.steps < args.learning_starts
             steps, episodes = collector.step(warm_up)
             with run.changing():  # a stop waits for the end of this block
                 steps = normalisers.tame(steps)
                 collector.store(steps, episodes)
-                normalisers.see(steps, warm_up)
+                normalisers.update(steps, warm_up)
                 if run.device.type == "cuda" and not warm_up:
                     collector.queue_actions()  # first, so that the envs step while the GPU updates
                 metrics = learner.update(run.steps, run.steps + args.num_envs)
@@ -709,7 +719,7 @@ class Normalisers:
                     self.say_once("A reward over 1,000 times any before it is learned as 0.")
         return steps
 
-    def see(self, steps: Steps, warm_up: bool) -> None:
+    def update(self, steps: Steps, warm_up: bool) -> None:
         args, agent = self.args, self.agent
         moves_obs = args.update_norm_obs or (warm_up and args.norm_obs and not args.init_from)
         if self.goals:
@@ -757,25 +767,29 @@ class NStepBuffer(ReplayBuffer):
 
     def add(self, *columns: Rows, is_real: np.ndarray | None = None) -> None:
         is_real = self.every_env if is_real is None else is_real
-        for rows in side_by_side(*columns).float().split(len(is_real)):  # --demos adds many steps
-            self.grow(rows)
+        steps, envs = side_by_side(*columns), len(is_real)
+        for step in steps.split(envs) if len(steps) > envs else [steps]:  # --demos adds many
+            for age, (number, rows, was_real) in enumerate(self.latest, 1):
+                if self.lengths.max() >= age:
+                    self.grow(rows, step, age)
+                    self.write(number, select(rows, was_real))
+            rows = step.float()
             self.latest.appendleft((self.added, rows, is_real))
             self.write(self.added, select(rows, is_real))
             self.added += int(is_real.sum())
             self.lengths += is_real
 
-    def grow(self, new: Tensor) -> None:
-        next_obs = slice(self.obs_size, 2 * self.obs_size)
-        for age, (number, rows, is_real) in enumerate(self.latest, 1):
-            grows, weight = self.lengths >= age, self.gamma**age
-            if not grows.any():
-                break
-            grown = rows.clone()
-            grown[:, next_obs] = new[:, next_obs]
-            grown[:, -2] += weight * new[:, -2]
-            grown[:, -1] = 1 - weight * (1 - new[:, -1])
-            torch.where(send(grows[:, None], rows.device), grown, rows, out=rows)
-            self.write(number, select(rows, is_real))
+    def grow(self, rows: Any, new: Any, age: int) -> None:
+        """Take a new step into those rows, of `age` steps before, that are of its episode."""
+        grows: Any = self.lengths[:, None] >= age
+        if rows.is_cpu:  # where each of NumPy's calls takes a quarter of the time
+            rows, new = rows.numpy(), new.numpy()
+        else:
+            grows = send(grows, rows.device)
+        next_obs, weight = slice(self.obs_size, 2 * self.obs_size), self.gamma**age
+        rows[:, next_obs] = grows * new[:, next_obs] + ~grows * rows[:, next_obs]
+        rows[:, -2:-1] += grows * (weight * new[:, -2:-1])
+        rows[:, -1:] = grows * (1 - weight * (1 - new[:, -1:])) + ~grows * rows[:, -1:]
 
     def end_episode(self, index: int, length: int, score: float) -> None:
         self.lengths[index] = 0
@@ -2284,7 +2298,8 @@ BOOKKEEPING += ["torch_threads", "num_workers", "log_info"]
 FILE_NAME = re.compile(r'"[^"]*\.(?:xml|mjcf|urdf|yaml|yml|toml)"', re.IGNORECASE)  # in JSON
 SECRET = re.compile(  # in JSON or Python: text under a key that names one, or a URL's password
     r"(?:(?:api|access|secret|private)[_-]?key|token|secret|pass(?:word|wd|phrase)|credential|"
-    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["'][^"']|://[^/\s:@]*:[^/\s@{]+@""",
+    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["']"""
+    r"""(?![^"']*\.(?:json|toml|xml|ya?ml)["'])[^"']|://[^/\s:@]*:[^/\s@{]+@""",
     re.IGNORECASE,
 )
 
@@ -2375,12 +2390,16 @@ def find_env_files(env_id: str, named: list[Path]) -> dict[str, Path]:
 
 def digest_models(args: Args) -> str:
     """Of what a new env has compiled, wherever its code found the MuJoCo models."""
-    with closing(Env(args)) as env:
-        held = [value for layer in env.layers for value in vars(layer).values()]
-        saved = []
-        for model in (value for value in held if isinstance(value, mujoco.MjModel)):
-            saved.append(np.zeros(mujoco.mj_sizeModel(model), np.uint8))
-            mujoco.mj_saveModel(model, None, saved[-1])
+    try:
+        env = Env(args)
+    except RunError:  # as with a half-edited model. The run's own env tells the cause
+        return ""
+    saved = []
+    with closing(env):
+        for model in (value for layer in env.layers for value in vars(layer).values()):
+            if isinstance(model, mujoco.MjModel):
+                saved.append(np.zeros(mujoco.mj_sizeModel(model), np.uint8))
+                mujoco.mj_saveModel(model, None, saved[-1])
     return digest(saved) if saved else ""
 
 
@@ -2400,10 +2419,8 @@ class Definition:
 
     def __init__(self, args: Args) -> None:
         self.args, kwargs = args, json.dumps(args.env_kwargs, sort_keys=True)
-        is_stored = (
-            args.resume and args.run_dir and Path(args.run_dir, "config.json").expanduser().exists()
-        )
-        if SECRET.search(kwargs) and not is_stored:
+        is_stored = args.resume and Path(args.run_dir, "config.json").expanduser().exists()
+        if SECRET.search(kwargs) and not (args.run_dir and is_stored):
             raise RunError(
                 "--env_kwargs holds a key, token or password, which would go into the run's name "
                 "and files: have the env read it from a config file or an environment variable"
@@ -2434,12 +2451,8 @@ class Definition:
 
     def env_is_unchanged(self) -> bool:
         now = {place: file.read_bytes() for place, file in self.files.items() if file.is_file()}
-        try:
-            return now == self.contents and (
-                not self.models or self.models == digest_models(self.args)
-            )
-        except RunError:  # a model that is half edited
-            return False
+        has_its_models = not self.models or self.models == digest_models(self.args)
+        return now == self.contents and has_its_models
 
 
 def run_folder(args: Args) -> Path:
@@ -2637,10 +2650,8 @@ class Progress:
 
     def train_return(self, envs: int) -> float | None:
         """Envs start together, so their long episodes end in waves, which a tenth can miss."""
-        counts, logged = (
-            Counter((step - 1) % envs for step, _ in self.episodes),
-            min(envs, MOST_LOGGED),
-        )
+        counts = Counter((step - 1) % envs for step, _ in self.episodes)
+        logged = min(envs, MOST_LOGGED)
         if sum(count >= 2 for count in counts.values()) >= logged:
             return float(np.mean([score for _, score in self.episodes]))
         if self.steps < self.held[0] and self.held[1] is not None:
@@ -2648,10 +2659,8 @@ class Progress:
         if len(self.latest) < logged:
             return None
         ends, scores = zip(*self.latest.values(), strict=True)
-        have_stopped_ending = (
-            not self.episodes and self.steps - max(ends) > (self.longest + 1) * envs
-        )
-        return None if have_stopped_ending else float(np.mean(scores))
+        is_overdue = self.steps - max(ends) > (self.longest + 1) * envs
+        return None if is_overdue and not self.episodes else float(np.mean(scores))
 
 
 class Run:
@@ -2680,7 +2689,8 @@ class Run:
         self.result: State = {}
         self.snapshot: State = {}  # of what changes while envs play, from before they did
         self.progress, self.clock, self.next_save = Progress(), time.perf_counter(), math.inf
-        self.signal, self.is_whole, self.say_once = 0, True, cache(say)
+        self.signal, self.is_consistent = 0, True
+        self.say_once = cache(say)
 
     @property
     def steps(self) -> int:
@@ -2733,7 +2743,7 @@ class Run:
                 self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
         self.cleanup.push(self.save_if_stopped)
 
-    def goes_on(self, steps: int) -> bool:
+    def continues(self, steps: int) -> bool:
         """Whether so many more steps are to come. It evaluates and saves first, if that is due."""
         args, evaluations = self.args, self.progress.evaluations
         if self.result or self.steps + steps > args.total_time_steps:
@@ -2751,9 +2761,9 @@ class Run:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """The run changes only in here, and a signal waits. Anywhere else, it can be saved."""
-        self.is_whole = False
+        self.is_consistent = False
         yield
-        self.is_whole = True  # not after an exception, which leaves the last checkpoint as it is
+        self.is_consistent = True  # an exception leaves the last checkpoint as it is
         if self.signal:
             self.stop()
 
@@ -2906,14 +2916,14 @@ class Run:
     def on_signal(self, number: int, frame: object) -> None:
         if not self.signal:  # a second one must not interrupt the save
             self.signal = number
-            if self.is_whole:
+            if self.is_consistent:
                 self.stop()
 
     def stop(self) -> NoReturn:
         raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)
 
     def save_if_stopped(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error and self.is_whole and not self.result:
+        if error and self.is_consistent and not self.result:
             advice = "add --resume to go on" if self.args.checkpoint_secs else "its policy is saved"
             self.save_checkpoint(f"Stopped at step {self.steps:,} in {self.folder}: {advice}.")
             if isinstance(error, SystemExit):  # a signal's would have been raised again by now

@@ -96,7 +96,7 @@ def time_the_parts(job: dict[str, Any], clock: Clock, script: Any) -> None:
     if "--her" in job.get("flags", []):  # all sampling, and what collecting adds to the plain kind
         clock.count_as("hindsight", script.HindsightBuffer, "sample")
         clock.count_as("hindsight", script.HindsightBuffer, "end_episode")
-        clock.count_as("hindsight", script.Normalisers, "see")
+        clock.count_as("hindsight", script.Normalisers, "update")
 
 
 def ours(job: dict[str, Any], clock: Clock) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 SECRET = re.compile(  # in JSON or Python: text under a key that names one, or a URL's password
     r"(?:(?:api|access|secret|private)[_-]?key|token|secret|pass(?:word|wd|phrase)|credential|"
-    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["'][^"']|://[^/\s:@]*:[^/\s@{]+@""",
+    r"""authorization)s?["']?\s*(?::\s*str\s*)?[:=]\s*\[?["']"""
+    r"""(?![^"']*\.(?:json|toml|xml|ya?ml)["'])[^"']|://[^/\s:@]*:[^/\s@{]+@""",
     re.IGNORECASE,
 )
 

@@ -268,4 +268,5 @@ def emulate():
         patch.setattr(torch.accelerator, "current_stream", stand_ins["current_stream"])
         patch.setattr(Tensor, "is_cpu", property(is_cpu), raising=False)  # also in a dispatch mode
         patch.setattr(optimizer, method, staticmethod(groups))
+        patch.setattr(torch.nn.utils.clip_grad, method, groups)
         yield device

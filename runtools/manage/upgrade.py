@@ -84,12 +84,9 @@ def is_untouched_upgrade(run: StoredRun) -> bool:
 def bring_back(run: StoredRun) -> None:
     """Undo an upgrade. After a stop at any point, it can be called again."""
     with holding(run.folder):
-        checkpoint, config = (
-            run.folder / "checkpoint.format1.pt",
-            run.folder / "config.format1.json",
-        )
+        checkpoint = run.folder / "checkpoint.format1.pt"
         write_whole(run.folder / "checkpoint.pt", lambda file: file.write(checkpoint.read_bytes()))
-        config.replace(run.folder / "config.json")
+        (run.folder / "config.format1.json").replace(run.folder / "config.json")
         checkpoint.unlink()
 
 

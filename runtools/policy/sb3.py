@@ -29,11 +29,8 @@ def describe_task(envs: Any, env_id: str) -> dict[str, str]:
     def wrappers(env: Any) -> Counter[str]:
         return Counter(re.findall(r"<(\w+)(?=<.*<)", str(env)))  # <Outer<Inner<Env<id>>>>
 
-    added, spec, kwargs = (
-        wrappers(envs.env_method("__str__", indices=0)[0]),
-        envs.get_attr("spec")[0],
-        {},
-    )
+    added = wrappers(envs.env_method("__str__", indices=0)[0])
+    spec, kwargs = envs.get_attr("spec")[0], {}
     while hasattr(envs, "venv"):
         added[type(envs).__name__] += 1
         envs = envs.venv

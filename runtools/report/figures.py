@@ -75,9 +75,8 @@ def add_legend(figure: Any, lines: dict[str, Any], may_grow: bool) -> None:
     """Below the panels and no wider than the figure, in as many columns as fit."""
     width, height = figure.get_size_inches()
     rows = figure.axes[0].get_gridspec().nrows
-    renderer = (
-        need("matplotlib.backends.backend_agg", "plots").FigureCanvasAgg(figure).get_renderer()
-    )
+    backend = need("matplotlib.backends.backend_agg", "plots")
+    renderer = backend.FigureCanvasAgg(figure).get_renderer()
     for font in [9] if may_grow else [9, 8, 7, 6]:
         letters = min(70, int((width - 0.6) * 72 / (0.6 * font)))
         names = [textwrap.fill(label, max(letters, 8)) for label in lines]

@@ -177,11 +177,8 @@ def read_plain(folder: Path, events: EventFiles, curves: dict[str, np.ndarray]) 
         returns = events.curve(SB3_TAGS[RETURN])
         if len(returns) and (parts := re.fullmatch(r"(.+)_(\d+)", place.name)):  # such as PPO_1
             task, name, seed = place.parent.name, parts[1], parts[2]
-    task, seed, name = (
-        flags.pop("env_id", task),
-        flags.pop("seed", seed),
-        flags.get("exp_name", name),
-    )
+    task, seed = flags.pop("env_id", task), flags.pop("seed", seed)
+    name = flags.get("exp_name", name)
     experiment = hashlib.sha256(repr([name, *sorted(flags.items())]).encode()).hexdigest()[:8]
     ends = [int(curve[:, 0].max()) for curve in [returns, *curves.values()] if len(curve)]
     steps = max([steps_done(folder), *ends])

@@ -22,10 +22,10 @@ def show(cell: Any) -> str:
     style = ",.0f" if abs(cell.value) >= 100 else ".1f" if abs(cell.value) >= 10 else ".2f"
     if 0 < abs(cell.value) < 0.1:  # a KL divergence or a rate must not read as 0.00
         style = ".2g"
-    interval = (
-        "" if cell.interval is None else " ({:{s}} to {:{s}})".format(*cell.interval, s=style)
-    )
-    return f"{cell.value:{style}}{interval}"
+    if cell.interval is None:
+        return f"{cell.value:{style}}"
+    low, high = cell.interval
+    return f"{cell.value:{style}} ({low:{style}} to {high:{style}})"
 
 
 def as_markdown(text: str) -> str:

@@ -3,36 +3,32 @@
 Importing this registers the tasks of each simulator that is installed, in a namespace of its name.
 """
 
-import importlib
+import importlib.util
+import warnings
 
 import gymnasium as gym
-from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec
 
-ADAPTERS = {"envpool": "EnvPool", "mjlab": "Mjlab", "playground": "Playground"}
-failures: dict[str, str] = {}  # why a namespace is empty
+ADAPTERS = {  # each namespace's package and class
+    "envpool": ("envpool", "EnvPool"),
+    "mjlab": ("mjlab", "Mjlab"),
+    "playground": ("mujoco_playground", "Playground"),
+}
 
 
 def register(namespace: str) -> None:
-    module = f"{__name__}.{namespace}"
+    (package, adapter), module = ADAPTERS[namespace], f"{__name__}.{namespace}"
+    if not importlib.util.find_spec(package):
+        return  # Gymnasium then asks whether the namespace's package is installed
     try:
         tasks = importlib.import_module(module).list_tasks()
-    except Exception as error:  # one that is missing or broken must not keep the others from use
-        failures[namespace] = f'{error}: in the checkout, pip install ".[{namespace}]"'
+    except Exception as error:  # one that is broken must not keep the others from use
+        warnings.warn(f"{package} is installed, and cannot be imported: {error!r}", stacklevel=2)
         return
     for task in tasks:  # gym.register would compare each with all the others
-        name, maker = f"{namespace}/{task}", f"{module}:{ADAPTERS[namespace]}"
-        spec = registration.EnvSpec(name, vector_entry_point=maker, kwargs={"task": task})
-        gym.registry[name] = spec
-
-
-def check_namespace(namespace: str | None) -> None:
-    if namespace in failures:
-        raise gym.error.DependencyNotInstalled(failures[namespace])
-    gymnasiums_check(namespace)
+        name, maker = f"{namespace}/{task}", f"{module}:{adapter}"
+        gym.registry[name] = EnvSpec(name, vector_entry_point=maker, kwargs={"task": task})
 
 
 for each in ADAPTERS:
     register(each)
-# Gymnasium has no public way to say why a namespace is missing.
-gymnasiums_check = registration._check_namespace_exists
-registration._check_namespace_exists = check_namespace  # type: ignore[assignment]

@@ -69,9 +69,8 @@ def run_on_slurm(jobs: Sequence[Job], cores: int, args: argparse.Namespace) -> N
     submitit = need("submitit", "slurm")
     if not shutil.which("sbatch"):
         raise ToolError("--slurm needs sbatch, which is not on this machine's PATH")
-    name = (
-        "rl-" + hashlib.sha256(repr([job.log.resolve() for job in jobs]).encode()).hexdigest()[:8]
-    )
+    logs = repr([job.log.resolve() for job in jobs])
+    name = "rl-" + hashlib.sha256(logs.encode()).hexdigest()[:8]
     print(f"The jobs go on if this command ends. To stop them: scancel --name {name}", flush=True)
     wait_for(name, jobs)  # those of an earlier call
     if tasks := [Task(job, cores) for job in jobs if not job.finished()]:

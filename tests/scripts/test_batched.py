@@ -153,7 +153,7 @@ def test_a_resume_keeps_the_learner_and_starts_new_episodes(script):
     train_until(script, 192, text)
     before, seeds = read("run/checkpoint.pt"), set(toy_batches.SEEDS)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(script.Run, "goes_on", lambda *_: 1 / 0)  # which saves what it has loaded
+        patch.setattr(script.Run, "continues", lambda *_: 1 / 0)  # which saves what it has loaded
         train(script, f"{text} --resume")
     after = read("run/checkpoint.pt")
     kept = {"agent", "rng", "optimizer", "learner"} & before.keys()
@@ -200,7 +200,7 @@ def test_what_cannot_work_is_refused(script, typed, options, said):
 
 @over([spo, sac])
 def test_a_lost_final_observation_is_never_learned_from(script):
-    assert "final_obs of env 0 is NaN, missing" in refusal(
+    assert "final_obs of env 1 is NaN, missing" in refusal(
         script, flags(script, LADDER, mode="SameStep", final=False)
     )
 

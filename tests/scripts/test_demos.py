@@ -269,7 +269,7 @@ def test_the_hash_covers_the_dataset(script):
 def test_demonstrations_leave_the_normaliser_of_init_from_alone(script, monkeypatch):
     record("Bits")
     train(script, "--env_id toy_envs:Bits-v0 --her future --run_dir first")
-    monkeypatch.setattr(script.Run, "goes_on", lambda *_: 1 / 0)  # which saves, at step 0
+    monkeypatch.setattr(script.Run, "continues", lambda *_: 1 / 0)  # which saves, at step 0
     with pytest.raises(ZeroDivisionError):
         train(script, f"{BITS} --init_from first")
     assert weights("run") == weights("first")

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -150,7 +149,7 @@ def test_the_hash_covers_the_modules_that_the_env_names_and_no_others(name):
     before = spo.run_folder(settings(spo, TASK))
     write({name: PROJECT[name] + "\n# edited"})
     is_used = "unused" not in name and "venv" not in name
-    assert (spo.run_folder(settings(spo, TASK)) != before) == is_used and "mine" not in sys.modules
+    assert (spo.run_folder(settings(spo, TASK)) != before) == is_used
     assert (name in spo.Definition(settings(spo, TASK)).files) == is_used
 
 

@@ -34,7 +34,7 @@ def test_overwriting_the_source_of_init_from_keeps_its_weights(script, monkeypat
     train(script, task)
     before = read("run/policy.pt")["agent"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(script.Run, "goes_on", lambda *_: 1 / 0)
+        patch.setattr(script.Run, "continues", lambda *_: 1 / 0)
         train(script, f"{task} --overwrite --init_from run")
     torch.testing.assert_close(read("run/init_from.pt")["agent"], before, rtol=0, atol=0)
     assert train(script, f"{task} --resume --init_from run")["steps"] >= 256
@@ -113,7 +113,7 @@ def test_it_acts_as_its_source_did_before_its_first_step(script, shaped):
     obs = 50 * np.random.default_rng(0).normal(size=(20, 3))
     for source in "first", "first/best_policy.pt", f"old.pt {shaped}":
         with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(script.Run, "goes_on", lambda *_: 1 / 0)  # which saves, at step 0
+            patch.setattr(script.Run, "continues", lambda *_: 1 / 0)  # which saves, at step 0
             train(script, f"--env_id Pendulum-v1 --seed 2 --overwrite --init_from {source}")
         assert weights("run") == weights("first")
         assert np.array_equal(policy.load("run")(obs), policy.load("first")(obs))

@@ -58,9 +58,9 @@ def test_it_is_so_after_a_resume_and_a_report_shows_no_dips(more):
 
 
 def test_a_report_corrects_an_earlier_releases_return_of_a_thin_last_tenth():
-    result = train(ppo, f"{WAVES} {budget(550)}", **TRIPS)
-    thin = np.mean([score for step, score in curves("run")[RETURN] if step > 0.9 * 128 * 550])
-    assert thin < 50
+    result = train(ppo, f"{WAVES} {budget(600)}", **TRIPS)
+    thin = np.mean([score for step, score in curves("run")[RETURN] if step > 0.9 * 128 * 600])
+    assert abs(thin - 102.5) > 40
     Path("run/result.json").write_text(json.dumps(result | {"train_return": thin}))
     report.report(["run"])
     assert float(table()[0]["Training return"]) == pytest.approx(result["train_return"])

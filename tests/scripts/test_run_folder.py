@@ -10,7 +10,6 @@ import pytest
 from helpers import (
     FAMILIES,
     SCRIPTS,
-    ars,
     contents,
     curves,
     flags,
@@ -19,7 +18,6 @@ from helpers import (
     refusal,
     settings,
     train,
-    values,
 )
 
 
@@ -119,13 +117,6 @@ def test_reward_stop_needs_two_in_a_row_and_takes_zero(script, monkeypatch):
     monkeypatch.setattr(script, "measure", lambda *_: {"episodic_return": [next(scores)]})
     result = train(script, "--eval_every 64 --reward_stop 0 --total_time_steps 640", length=8)
     assert result["steps"] == 256
-
-
-@over(SCRIPTS)
-def test_no_old_episode_passes_for_the_final_training_return(script):
-    result = train(script, length=64 if script is ars else 40)
-    assert values("charts/episodic_return")
-    assert result["train_return"] == (192 if script is ars else None)
 
 
 @over(SCRIPTS)

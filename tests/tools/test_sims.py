@@ -1,7 +1,5 @@
 """The adapter of EnvPool. The heavy simulators have check_heavy_sims.py."""
 
-import sys
-
 import pytest
 
 from helpers import ppo, read, refusal, sac, spo, train
@@ -27,13 +25,13 @@ def test_a_robots_actor_sees_only_its_state():
     assert play.play(["run"])["mean_return"] == result["eval_return"]
 
 
-@pytest.mark.parametrize("extra", ["envpool", "mjlab", "playground"])
-def test_a_missing_simulator_names_its_extra(extra, monkeypatch):
+def test_a_missing_simulator_is_named_and_a_broken_one_says_why(monkeypatch):
     from runtools import sims
 
-    monkeypatch.setattr(sims, "failures", {})
-    monkeypatch.delitem(sys.modules, f"runtools.sims.{extra}", raising=False)
-    monkeypatch.setitem(sys.modules, extra.replace("playground", "mujoco_playground"), None)
-    sims.register(extra)
-    said = refusal(spo, ["--env_id", f"runtools.sims:{extra}/Task-v0"])
-    assert said.endswith(f'pip install ".[{extra}]"')
+    monkeypatch.setitem(sims.ADAPTERS, "absent", ("no_such_package", "Absent"))
+    sims.register("absent")
+    said = refusal(spo, ["--env_id", "runtools.sims:absent/Task-v0"])
+    assert "installed the proper package for absent" in said
+    monkeypatch.setitem(sims.ADAPTERS, "broken", ("numpy", "Broken"))
+    with pytest.warns(match="numpy is installed, and cannot be imported"):
+        sims.register("broken")
