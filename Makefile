@@ -16,12 +16,19 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	rm -rf build/variants && mkdir -p build/variants
+	for diff in runtools/new/variants/*.diff; do name=$$(basename $$diff .diff); \
+		$(BIN)/python -m runtools.new $$name build/variants/$$name.py || exit 1; done
+	$(BIN)/ruff check build/variants/*.py
+	$(BIN)/ruff format --check build/variants/*.py
+	$(BIN)/mypy build/variants/*.py
 
 # It installs nothing, so that it runs where there is no network.
 gpu:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py
 
-# make sync FROM=sac.py copies that script's shared definitions into the other four, and seals all.
+# make sync FROM=sac.py copies that script's shared definitions into the other four.
+# It then seals them, and refreshes the variants' diffs.
 sync: .venv/installed-dev
 	$(BIN)/python devtools/sync.py $(FROM)
 	$(BIN)/ruff check --quiet --select I,F401 --fix *.py

@@ -868,6 +868,8 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module:
             importlib.import_module(module)
         if name in gym.registry and gym.spec(name).entry_point is None:
+            if not args.cuda and gym.spec(name).kwargs.get("device") == "auto":
+                kwargs.setdefault("device", "cpu")
             return gym.make_vec(name, count, **kwargs)
         return gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
@@ -1748,7 +1750,8 @@ class Run:
     bar: tqdm
 
     def __init__(self, args: Args, cleanup: ExitStack, device: torch.device) -> None:
-        self.args, self.cleanup, self.device = args, cleanup, device
+        self.args, self.cleanup = args, cleanup
+        self.device = self.env_device = device  # a batched simulator may say otherwise
         self.definition = Definition(args)
         self.folder = self.definition.folder
         if args.track:
@@ -1808,6 +1811,8 @@ class Run:
         self.cleanup.callback(self.curves.close)
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
+        if self.env_device.type != self.device.type:
+            place += f", with the simulator on {self.env_device},"
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
         style: State = {"unit": "step", "unit_scale": True, "disable": sys.stderr is None}
         style["mininterval"] = 0.5 if os.isatty(2) else 30  # keeps log files short

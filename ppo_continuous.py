@@ -76,12 +76,12 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "ppo"
-SEAL = "172298cf734533df"  # the digest of this file's text, as it was released
+SEAL = "1e2f13e9fea3b357"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -127,6 +127,7 @@ class Args:
     learning_rate: float = flag(3e-4, "the optimiser's step size", group="update")
     anneal_lr: bool = flag(True, "lower the rate in a straight line to 0")
     lr_schedule: tuple[float, ...] = flag((), "factors on the rates, in place of --anneal_lr")
+    desired_kl: float | None = flag(None, "a rate that seeks this KL, in place of both", low=1e-9)
     value_lr: float | None = flag(None, "the critic's own rate")
     optimizer: Literal["adam", "adamw", "rmsprop"] = flag("adam", "for actor and critic")
     weight_decay: float = flag(0.0, "decoupled with adamw, else added to the gradient")
@@ -446,6 +447,7 @@ class Learner:
         self.args, self.agent, self.device = args, agent, run.device
         self.weights = list(agent.parameters())
         self.optimizer = choose_optimizer(args, agent)  # Adam, unless flags say otherwise
+        self.adaptive_rate = AdaptiveRate(args).to(run.device)
         self.compute_loss = compiled(run, compute_loss)
         self.step = as_graph(run, self, self.gradient_step)
 
@@ -490,19 +492,21 @@ class Learner:
         self.optimizer.zero_grad()
         loss.backward()
         norm = clip_grad_norm_(self.weights, self.args.max_grad_norm, foreach=True)
+        if self.args.desired_kl:
+            self.adaptive_rate.follow(metrics["losses/approx_kl"], self.optimizer)
         self.optimizer.step()
         return {tag: x.detach() for tag, x in metrics.items()} | {"losses/grad_norm": norm}
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
         args = self.args
-        rate = schedule_rates(args, self.optimizer, progress)
+        schedule_rates(args, self.optimizer, progress)
         batch, real = self.prepare(rollout), rollout.is_real.ravel()
         history = []
         for epoch in range(args.update_epochs):
             if args.recompute_adv and epoch > 0:
                 batch = batch._replace(**self.estimate(rollout, batch.obs))
             for minibatch in shuffle(batch, real, args.num_mini_batches):
-                history.append({tag: x.clone() for tag, x in self.step(*minibatch).items()})
+                history.append(self.step(*minibatch))
             if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
                 break
         value = self.agent.value_scale.unscale(select(batch.value, real))
@@ -510,8 +514,9 @@ class Learner:
         seen = {"others/mean_advantage": advantage, "others/max_advantage": advantage}
         seen |= {"others/mean_value": value, "others/max_value": value}
         seen |= explained_variance(value, value + advantage)
+        seen["charts/learning_rate"] = self.optimizer.param_groups[0]["lr"]
         metrics = summarise(history) | summarise([seen])
-        return metrics | {"charts/learning_rate": rate, "others/epochs": epoch + 1}
+        return metrics | {"others/epochs": epoch + 1}
 
 
 def shuffle(batch: Batch, is_real: np.ndarray, count: int) -> Iterator[tuple[Tensor, ...]]:
@@ -539,7 +544,8 @@ def train(args: Args) -> State:
         collector = (BatchCollector if run.env.is_batched else Collector)(args, run, agent, workers)
         shaper = VariationShaper(args, run.env.obs_size)
         learner = Learner(args, run, agent)
-        run.start(agent=agent, collector=collector, optimizer=learner.optimizer, shaper=shaper)
+        parts = {"shaper": shaper} | ({"rate": learner.adaptive_rate} if args.desired_kl else {})
+        run.start(agent=agent, collector=collector, optimizer=learner.optimizer, **parts)
 
         while run.continues(args.batch_size):
             progress = run.steps / args.total_time_steps
@@ -787,15 +793,28 @@ def choose_optimizer(args: Args, agent: Agent) -> torch.optim.Optimizer:
     return make_optimizer(args, kind, groups)
 
 
-def schedule_rates(args: Args, optimizer: torch.optim.Optimizer, progress: float) -> float:
-    """--anneal_lr and --lr_schedule. It returns the actor's rate."""
+def schedule_rates(args: Args, optimizer: torch.optim.Optimizer, progress: float) -> None:
+    """--anneal_lr and --lr_schedule."""
     factor = 1 - progress if args.anneal_lr else 1
     if args.lr_schedule:
         factor = interpolate(args.lr_schedule, progress)
     optimizer.param_groups[0]["lr"].fill_(args.learning_rate * factor)
     if args.value_lr is not None:
         optimizer.param_groups[1]["lr"].fill_(args.value_lr * factor)
-    return args.learning_rate * factor
+
+
+class AdaptiveRate(nn.Module):
+    """--desired_kl, as in rsl_rl and rl_games. It is all in tensors, so a GPU is not waited for."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.desired = args.desired_kl or 0.0
+        self.rate = nn.Buffer(torch.tensor(args.learning_rate))
+
+    def follow(self, kl: Tensor, optimizer: torch.optim.Optimizer) -> None:
+        direction = (kl < self.desired / 2).float() - (kl > 2 * self.desired).float()
+        self.rate.mul_(1.5**direction).clamp_(1e-5, 1e-2)
+        optimizer.param_groups[0]["lr"].copy_(self.rate)
 
 
 # --- What the harness asks of this script ---------------------------------------------------------
@@ -819,6 +838,8 @@ def check_settings(args: Args, env: "Env") -> None:
         raise RunError("--action_std replaces the learned std: leave out --init_log_std")
     if env.is_batched and args.postprocessor != "none":
         raise RunError("--postprocessor does not work on a batched env")
+    if args.desired_kl and (args.lr_schedule or args.value_lr is not None):
+        raise RunError("--desired_kl sets the one rate: leave out --lr_schedule and --value_lr")
     check_lr_schedule(args.lr_schedule)
     check_batch(args, env)
 
@@ -1063,12 +1084,16 @@ GRAPH_RULES = (
 )
 
 
-def as_graph(run: "Run", owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of `owner`, for tensors from any device. A result holds only until the next call."""
+Method = Callable[..., Any]
+
+
+def as_graph(run: "Run", owner: object, method: Method, copies: bool = True) -> Method:
+    """For tensors from any device. Without `copies`, a result holds only until the next call."""
     if run.device.type == "cpu":
         return method
     if run.args.cuda_graphs:
-        return CudaGraph(run, owner, method)
+        graph = CudaGraph(run, owner, method)
+        return (lambda *inputs: tree_map(torch.clone, graph(*inputs))) if copies else graph
     if "cuda_graphs" not in run.args.typed:  # type: ignore[attr-defined]
         run.say_once(f"This script is edited. --cuda_graphs is many times faster: {GRAPH_RULES}.")
     return lambda *inputs: method(*(send(each, run.device) for each in inputs))
@@ -1077,7 +1102,7 @@ def as_graph(run: "Run", owner: object, method: Callable[..., Any]) -> Callable[
 class CudaGraph:
     """Calls a method three times, records its kernels on the fourth, and then replays them."""
 
-    def __init__(self, run: "Run", owner: object, method: Callable[..., Any]) -> None:
+    def __init__(self, run: "Run", owner: object, method: Method) -> None:
         self.run, self.owner, self.method, self.calls = run, owner, method, 0
         self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         self.gradients: dict[Tensor, Tensor | None] = {}  # for an edit that reads them afterwards
@@ -1198,7 +1223,7 @@ class LivePolicy:
     def __init__(self, run: "Run", agent: Agent) -> None:
         plain = nn.Sequential, nn.Linear, nn.LayerNorm, *ACTIVATIONS.values()
         self.with_modes = [module for module in agent.modules() if type(module) not in plain]
-        self.agent, self.graph = agent, as_graph(run, self, self.act)
+        self.agent, self.graph = agent, as_graph(run, self, self.act, copies=False)
 
     @torch.no_grad()
     def __call__(self, obs: Tensor, noise: Tensor) -> Tensor:
@@ -1313,6 +1338,8 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module:
             importlib.import_module(module)
         if name in gym.registry and gym.spec(name).entry_point is None:
+            if not args.cuda and gym.spec(name).kwargs.get("device") == "auto":
+                kwargs.setdefault("device", "cpu")
             return gym.make_vec(name, count, **kwargs)
         return gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
@@ -1765,7 +1792,9 @@ def first_steps_of_a_batch(env: Env, seed: int) -> list[Any]:
 def open_batch(args: Args, run: "Run", keys: Sequence[str] = ()) -> BatchedEnv:
     try_seeds(args, first_steps_of_a_batch)
     env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
-    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), keys)
+    batch = BatchedEnv(env, run.device, derive_seed(args.seed, 0), keys)
+    run.env_device = batch.env_device or torch.device("cpu")
+    return batch
 
 
 def evaluate_batch(env: Env, policy: Policy) -> list[Episode]:
@@ -2481,7 +2510,8 @@ class Run:
     bar: tqdm
 
     def __init__(self, args: Args, cleanup: ExitStack, device: torch.device) -> None:
-        self.args, self.cleanup, self.device = args, cleanup, device
+        self.args, self.cleanup = args, cleanup
+        self.device = self.env_device = device  # a batched simulator may say otherwise
         self.definition = Definition(args)
         self.folder = self.definition.folder
         if args.track:
@@ -2541,6 +2571,8 @@ class Run:
         self.cleanup.callback(self.curves.close)
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
+        if self.env_device.type != self.device.type:
+            place += f", with the simulator on {self.env_device},"
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
         style: State = {"unit": "step", "unit_scale": True, "disable": sys.stderr is None}
         style["mininterval"] = 0.5 if os.isatty(2) else 30  # keeps log files short

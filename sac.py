@@ -77,12 +77,12 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "sac"
-SEAL = "7fba751244b6ceac"  # the digest of this file's text, as it was released
+SEAL = "f05c5d433dd46a15"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -578,7 +578,8 @@ class Learner:
         self.rates = [args.learning_rate if rate is None else rate for rate in given]
         self.move_targets = get_ema_multi_avg_fn(1 - args.tau)
         steps = [partial(self.gradient_step, with_actor) for with_actor in (False, True)]
-        self.steps = [as_graph(run, self, step) for step in steps]
+        # Only the latest metrics are kept, unless an edit keeps more.
+        self.steps = [as_graph(run, self, step, copies=IS_EDITED) for step in steps]
         self.compute_loss = compiled(run, compute_loss)
         self.factor = math.nan  # on the rates, as they were last set
         self.latest: dict[str, Tensor] = {}
@@ -1408,12 +1409,16 @@ GRAPH_RULES = (
 )
 
 
-def as_graph(run: "Run", owner: object, method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method of `owner`, for tensors from any device. A result holds only until the next call."""
+Method = Callable[..., Any]
+
+
+def as_graph(run: "Run", owner: object, method: Method, copies: bool = True) -> Method:
+    """For tensors from any device. Without `copies`, a result holds only until the next call."""
     if run.device.type == "cpu":
         return method
     if run.args.cuda_graphs:
-        return CudaGraph(run, owner, method)
+        graph = CudaGraph(run, owner, method)
+        return (lambda *inputs: tree_map(torch.clone, graph(*inputs))) if copies else graph
     if "cuda_graphs" not in run.args.typed:  # type: ignore[attr-defined]
         run.say_once(f"This script is edited. --cuda_graphs is many times faster: {GRAPH_RULES}.")
     return lambda *inputs: method(*(send(each, run.device) for each in inputs))
@@ -1422,7 +1427,7 @@ def as_graph(run: "Run", owner: object, method: Callable[..., Any]) -> Callable[
 class CudaGraph:
     """Calls a method three times, records its kernels on the fourth, and then replays them."""
 
-    def __init__(self, run: "Run", owner: object, method: Callable[..., Any]) -> None:
+    def __init__(self, run: "Run", owner: object, method: Method) -> None:
         self.run, self.owner, self.method, self.calls = run, owner, method, 0
         self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         self.gradients: dict[Tensor, Tensor | None] = {}  # for an edit that reads them afterwards
@@ -1543,7 +1548,7 @@ class LivePolicy:
     def __init__(self, run: "Run", agent: Agent) -> None:
         plain = nn.Sequential, nn.Linear, nn.LayerNorm, *ACTIVATIONS.values()
         self.with_modes = [module for module in agent.modules() if type(module) not in plain]
-        self.agent, self.graph = agent, as_graph(run, self, self.act)
+        self.agent, self.graph = agent, as_graph(run, self, self.act, copies=False)
 
     @torch.no_grad()
     def __call__(self, obs: Tensor, noise: Tensor) -> Tensor:
@@ -1680,6 +1685,8 @@ def make_env(args: Args, count: int = 1) -> Any:
         if module:
             importlib.import_module(module)
         if name in gym.registry and gym.spec(name).entry_point is None:
+            if not args.cuda and gym.spec(name).kwargs.get("device") == "auto":
+                kwargs.setdefault("device", "cpu")
             return gym.make_vec(name, count, **kwargs)
         return gym.make(name, **{"disable_env_checker": True} | kwargs)
     except Exception as error:
@@ -2123,7 +2130,9 @@ def first_steps_of_a_batch(env: Env, seed: int) -> list[Any]:
 def open_batch(args: Args, run: "Run", keys: Sequence[str] = ()) -> BatchedEnv:
     try_seeds(args, first_steps_of_a_batch)
     env = run.cleanup.enter_context(closing(Env(args, args.num_envs)))
-    return BatchedEnv(env, run.device, derive_seed(args.seed, 0), keys)
+    batch = BatchedEnv(env, run.device, derive_seed(args.seed, 0), keys)
+    run.env_device = batch.env_device or torch.device("cpu")
+    return batch
 
 
 def evaluate_batch(env: Env, policy: Policy) -> list[Episode]:
@@ -2746,7 +2755,8 @@ class Run:
     bar: tqdm
 
     def __init__(self, args: Args, cleanup: ExitStack, device: torch.device) -> None:
-        self.args, self.cleanup, self.device = args, cleanup, device
+        self.args, self.cleanup = args, cleanup
+        self.device = self.env_device = device  # a batched simulator may say otherwise
         self.definition = Definition(args)
         self.folder = self.definition.folder
         if args.track:
@@ -2806,6 +2816,8 @@ class Run:
         self.cleanup.callback(self.curves.close)
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
         place += " (no GPU found)" if args.cuda and not torch.cuda.is_available() else ""
+        if self.env_device.type != self.device.type:
+            place += f", with the simulator on {self.env_device},"
         say(f"Training on {place} from step {self.steps:,}, in {folder}")
         style: State = {"unit": "step", "unit_scale": True, "disable": sys.stderr is None}
         style["mininterval"] = 0.5 if os.isatty(2) else 30  # keeps log files short

@@ -22,6 +22,7 @@ import torch
 Job = dict[str, Any]
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["tests/scripts/test_cuda.py", "tests/scripts/test_graph_edits.py"]
+TESTS += ["tests/variants/test_new.py::test_it_uses_graphs_by_default_and_learns_the_same_without"]
 PEERS = {"SBX": "sbx", "Stable-Baselines3": "stable_baselines3", "rsl_rl": "rsl_rl"}
 OURS = ["Default", "`--tuned`", "`--tf32`", "`--no_cuda_graphs`", "`--no_cuda`"]
 # Three times the fastest peer. In SAC and TD3 that is LeanRL, which is no package.

@@ -20,8 +20,8 @@ DIFFER_IN_A_FAMILY = {
     ON_POLICY: """
         ALGORITHM SEAL Args Args.learning_rate Agent Agent.__init__ Agent.distribution Agent.act
         Batch Batch.value compute_loss Learner Learner.__init__ Learner.prepare Learner.estimate
-        Learner.update train check_settings count_outputs to_env_action batch_decoder
-        play_evaluation describe_actor act_in_numpy SHAPING_FLAGS
+        Learner.gradient_step Learner.update train check_settings count_outputs to_env_action
+        batch_decoder play_evaluation describe_actor act_in_numpy SHAPING_FLAGS
     """.split(),
     OFF_POLICY: """
         ALGORITHM SEAL Args Args.num_critics Args.policy_delay Args.pre_tanh_reg Args.lr_schedule

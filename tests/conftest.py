@@ -1,5 +1,6 @@
 import ast
 import gc
+import json
 import os
 import sys
 from contextlib import nullcontext
@@ -14,6 +15,9 @@ from hypothesis import settings
 import emulated_gpu
 import toy_envs
 from emulated_gpu import HAS_GPU
+from helpers import Forked, import_file
+from runtools import tune
+from runtools.sweep import jobs, probe
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -58,3 +62,35 @@ def gpu():
     """The emulated GPU, or None where there is a real one."""
     with nullcontext() if HAS_GPU else emulated_gpu.emulate() as device:
         yield device
+
+
+class Process(Forked):
+    returncode = property(Forked.poll)
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+@pytest.fixture
+def quick_answers(monkeypatch):
+    """The script is asked in this process."""
+
+    def ask(script, commands):
+        names = vars(import_file(script, "asked_script"))
+        return json.loads(json.dumps([probe.answer(names, flags) for flags in commands]))
+
+    monkeypatch.setattr(tune.plan, "ask", ask)
+    monkeypatch.setattr(jobs, "ask", ask)
+
+
+@pytest.fixture
+def forked_runs(monkeypatch, quick_answers):
+    """Real runs, without the seconds that their imports take."""
+
+    def start(job, cores, gpu):
+        process = Process(import_file(job.script, "tuned_script"), job.command(1)[2:])
+        job.log.unlink(missing_ok=True)
+        job.log.hardlink_to(process.log)
+        return process
+
+    monkeypatch.setattr(jobs.Job, "start", start)

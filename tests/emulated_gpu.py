@@ -154,7 +154,10 @@ class Kernels(TorchDispatchMode):
             written = written_by(kernel, args, kwargs)
             self.check(kernel, args, inputs, written)
             if device.recording:
-                device.recording.overwritten += [(tensor, tensor.clone()) for tensor in written]
+                undeclared = (
+                    tensors_in(args[3:5]) if kernel is aten.native_batch_norm.default else []
+                )
+                device.recording.overwritten += [(x, x.clone()) for x in written + undeclared]
             result = device.launch(kernel, args, kwargs)
             made = [] if written else tensors_in(mark(result))
             if device.recording:

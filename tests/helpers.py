@@ -25,6 +25,7 @@ import ppo_continuous as ppo
 import sac
 import spo_continuous as spo
 import td3
+from runtools.new import new as rl_new
 
 ROOT = Path(__file__).parent.parent
 ON_POLICY = [spo, ppo]
@@ -42,6 +43,8 @@ TINY = {
         ["sac", "td3"], f"{SMALL} --learning_starts 64 --batch_size 8 --updates_per_step 0.25"
     ),
 }
+TINY["recurrent_ppo"] = f"{TINY['ppo']} --gru_size 4 --chunk_steps 8"
+TINY["flash_sac"] = TINY["sac"].replace("hidden_sizes", "actor_width").replace("_sizes", "_width")
 ALL_OPTIONS = [
     pytest.param(td3, "--tuned --n_step 3", id="td3"),
     pytest.param(sac, "--tuned --n_step 3 --num_critics 3", id="sac"),
@@ -56,7 +59,8 @@ def over(scripts):
 def flags(script, text="", **env_kwargs):
     """Flags for a run of a fraction of a second. Those in `text` take precedence."""
     common = "--env_id toy_envs:Counter-v0 --total_time_steps 256 --eval_episodes 2"
-    words = f"{common} --torch_threads 1 --cuda False {TINY[script.ALGORITHM]} {text}".split()
+    tiny = TINY.get(script.__name__, TINY[script.ALGORITHM])
+    words = f"{common} --torch_threads 1 --cuda False {tiny} {text}".split()
     return [*words, "--env_kwargs", json.dumps(env_kwargs)] if env_kwargs else words
 
 
@@ -77,6 +81,12 @@ def edited(script, edits):
     file = Path(f"edited_{script.digest(source)}.py").resolve()
     file.write_text(source)
     return import_file(file, file.stem)
+
+
+def variant(name):
+    """As rl-new writes it into the working folder."""
+    rl_new([name])
+    return import_file(Path(f"{name}.py"), name)
 
 
 def import_file(file, name):
@@ -102,7 +112,10 @@ def new_rollout(script, text="", **env_kwargs):
     """For SPO or PPO: a learner, its collector, and a rollout whose rewards are not yet scaled."""
     args = settings(script, text, **env_kwargs)
     run = new_run(script, args)
-    agent, run.policy = script.Agent(args, run.env), partial(as_policy, script, args)
+    agent = script.Agent(args, run.env)
+    run.policy = partial(as_policy, script, args)
+    if not hasattr(script, "describe"):
+        run.policy = lambda agent: partial(script.act_in_torch, agent)
     collector = script.Collector(args, run, agent, script.Workers(args, ExitStack(), args.num_envs))
     shape = args.num_steps, args.num_envs
     noise = (

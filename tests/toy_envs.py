@@ -392,6 +392,22 @@ class Tolls(Drift):
         return np.array([self.t, self.t == 4, 0]), speed, self.t == 5, False, {"cost": cost}
 
 
+class Cue(gym.Env):
+    """It shows a side at the start, and pays 1 for that side at its fourth step."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.side = 0, self.np_random.integers(2)
+        return np.array([2 * self.side - 1, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        reward = float(self.t == 4 and action == self.side)
+        return np.array([0, self.t / 4]), reward, self.t == 4, False, {}
+
+
 def goals_in_centimetres():
     def scale(obs):
         return {key: 100 * x for key, x in obs.items()}
@@ -422,3 +438,4 @@ gym.register("Dot-v0", Dot, max_episode_steps=10)
 gym.register("Centimetres-v0", goals_in_centimetres)
 gym.register("PausingHopper-v0", pausing_hopper)
 gym.register("toys/Counter-v0", Counter)
+gym.register("Cue-v0", Cue)

@@ -205,9 +205,8 @@ def play_all(args: argparse.Namespace) -> dict[str, Any]:
             place = dataset.write_dataset(args.record, env, kept, policy.algorithm)
             print(f"Recorded {len(kept)} episodes in {place}", file=sys.stderr)
         if args.export:
-            export(
-                policy, args.export, [obs for each in kept[:10] for obs in each.observations[:-1]]
-            )
+            seen = [obs for each in kept[:10] for obs in each.observations[:-1]]
+            export(policy, env, args.export, seen)
 
     is_same_batch = not is_batched or (count == policy.evaluation[1] and not samples)
     if is_same_batch and not (seed or args.stochastic or args.env_id or args.env_kwargs):

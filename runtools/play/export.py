@@ -85,21 +85,37 @@ def build(policy: Policy) -> bytes:
     return model.SerializeToString()
 
 
-def with_metadata(serialized: bytes, policy: Policy) -> bytes:
+def memory_size(policy: Policy) -> int:
+    return policy.source.memory_size if isinstance(policy, ScriptPolicy) else 0
+
+
+def with_metadata(serialized: bytes, policy: Policy, env: Any) -> bytes:
     """What a robot's program must know, each value as JSON. A bound that is infinite is null."""
-    onnx, inputs = need("onnx", "onnx"), policy.inputs or entries(policy)
-    about: dict[str, Any] = {
-        "observation_names": list(inputs),
-        "observation_sizes": list(inputs.values()),
-    }
+    onnx, inputs = need("onnx", "onnx"), dict(policy.inputs or entries(policy))
+    if memory_size(policy):  # which is an input of its own
+        del inputs["memory"]
+    about = {"observation_names": list(inputs), "observation_sizes": list(inputs.values())}
     for head in policy.heads:
-        for end in {"low", "high"} & head.keys():
-            about[f"action_{end}"] = [
-                x if abs(x) < 1e38 else None for x in head[end].ravel().tolist()
-            ]
+        about |= {f"action_{end}": head[end].ravel().tolist() for end in {"low", "high"} & {*head}}
+    about |= describe_env(env.unwrapped, list(inputs))
     model = onnx.load_model_from_string(serialized)
-    onnx.helper.set_model_props(model, {key: json.dumps(about[key]) for key in sorted(about)})
+    texts = {key: json.dumps(without_infinity(about[key])) for key in sorted(about)}
+    onnx.helper.set_model_props(model, texts)
     return model.SerializeToString()
+
+
+def describe_env(env: Any, inputs: list[str]) -> dict[str, Any]:
+    if not hasattr(env, "describe_robot"):
+        return {"control_period": env.dt} if isinstance(getattr(env, "dt", None), float) else {}
+    about = env.describe_robot() | {"control_period": 1 / env.metadata["render_fps"]}
+    is_of_its_actor = inputs == env.metadata.get("actor_obs")  # else its terms are not the inputs
+    return {key: x for key, x in about.items() if is_of_its_actor or "observation" not in key}
+
+
+def without_infinity(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [without_infinity(each) for each in value]
+    return None if isinstance(value, float) and abs(value) > 1e38 else value
 
 
 def entries(policy: Policy) -> dict[str, int]:
@@ -108,14 +124,21 @@ def entries(policy: Policy) -> dict[str, int]:
     return {"observation": policy.obs_size}
 
 
-def export(policy: Policy, path: Path, observations: list[Any]) -> None:
+def export(policy: Policy, env: Any, path: Path, observations: list[Any]) -> None:
     """Write the graph, once ONNX Runtime has given the policy's actions on these observations."""
-    model, runtime = with_metadata(build(policy), policy), need("onnxruntime", "onnx")
+    model, runtime = with_metadata(build(policy), policy, env), need("onnxruntime", "onnx")
     session = runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    theirs = session.run(None, {"observation": np.array([policy.flatten(x) for x in observations])})
-    actions = [policy(obs) for obs in observations]
-    for head, computed in zip(policy.heads, theirs, strict=True):
-        ours = [np.ravel(each if head["key"] is None else each[head["key"]]) for each in actions]
+    rows = np.array([policy.flatten(obs) for obs in observations])
+    actions, inputs, memories = [policy(obs) for obs in observations], {"observation": rows}, []
+    if size := memory_size(policy):  # its env takes the memory with each action
+        inputs = {"observation": rows[:, :-size], "memory": rows[:, -size:]}
+        memories = [[action[-size:] for action in actions]]
+        actions = [policy.source.unwrap(action) for action in actions]  # type: ignore[attr-defined]
+    by_head = [
+        [np.ravel(each if head["key"] is None else each[head["key"]]) for each in actions]
+        for head in policy.heads
+    ]
+    for ours, computed in zip(by_head + memories, session.run(None, inputs), strict=True):
         agrees = np.isclose(computed, ours, rtol=1e-3, atol=1e-3).all(1)
         if agrees.mean() < 0.99:  # rounding may tip a near-tie between choices or experts
             raise ToolError(f"ONNX Runtime acts differently on {np.sum(~agrees)} observations")

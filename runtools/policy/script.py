@@ -65,7 +65,8 @@ class ScriptAgent:
         ]
         views = [module for module in self.agent.modules() if type(module).__name__ == "ActorView"]
         self.inputs: dict[str, int] = views[0].sizes if views else {}
-        self.columns = views[0].columns if views else torch.arange(self.env.obs_size)
+        self.columns = views[0].columns if self.inputs else torch.arange(self.env.obs_size)
+        self.memory_size = getattr(self.agent, "memory_size", 0)  # the end of inputs and outputs
         if script.FORMAT == 1:
             self.take_policy_class(content)
             return
@@ -113,18 +114,26 @@ class ScriptAgent:
                 generator.set_state(torch.get_rng_state())
         return self.script.to_env_action(self.env.action_space, self.policy(obs[None], *noise)[0])
 
+    def unwrap(self, action: np.ndarray) -> Any:
+        """The task's own action, from one that carries a memory."""
+        return self.script.to_env_action(self.env.env.task_actions, action[: -self.memory_size])
+
     def to_onnx(self) -> bytes:
         need("onnxscript", "onnx")
         if not hasattr(self.agent, "act"):
             raise ToolError("--export with --use_script needs a script that has Agent.act")
         names = ["choice" if head["kind"] == "argmax" else "action" for head in self.heads]
-        options: dict[str, Any] = {"input_names": ["observation"], "output_names": names}
-        options |= {"dynamic_shapes": [{0: "batch"}], "verbose": False}
+        sizes = {"observation": len(self.columns) - self.memory_size}
+        if self.memory_size:
+            sizes["memory"] = self.memory_size
+            names.append("next_memory")
+        options: dict[str, Any] = {"input_names": list(sizes), "output_names": names}
+        options |= {"dynamic_shapes": [{0: "batch"}] * len(sizes), "verbose": False}
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists what it will not need
-        example = torch.zeros(2, len(self.columns))
+        examples = tuple(torch.zeros(2, size) for size in sizes.values())
         try:
             with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-                program: Any = torch.onnx.export(Deployed(self).eval(), (example,), **options)
+                program: Any = torch.onnx.export(Deployed(self).eval(), examples, **options)
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).partition("\n")[0]
             raise ToolError(f"torch cannot export this Agent.act: {cause}") from error
@@ -137,15 +146,20 @@ class Deployed(torch.nn.Module):
     def __init__(self, source: ScriptAgent) -> None:
         super().__init__()
         self.agent, self.heads = source.agent, source.heads
-        self.noise_size = source.noise_size
+        self.noise_size, self.memory_size = source.noise_size, source.memory_size
         self.size, self.columns = source.env.obs_size, source.columns if source.inputs else None
         self.stretches = source.script.ALGORITHM in ("sac", "td3")
 
-    def forward(self, obs: torch.Tensor) -> list[torch.Tensor]:
+    def forward(self, obs: torch.Tensor, memory: torch.Tensor | None = None) -> list[torch.Tensor]:
+        if memory is not None:
+            obs = torch.cat([obs, memory], 1)
         if self.columns is not None:
             obs = obs.new_zeros(obs.shape[0], self.size).index_copy(1, self.columns, obs)
         noise = [obs.new_zeros(obs.shape[0], self.noise_size)] if self.noise_size else []
         outputs, results = self.agent.act(obs, *noise), []
+        outputs, next_memory = outputs.split(
+            [outputs.shape[1] - self.memory_size, self.memory_size], 1
+        )
         for head in self.heads:
             if head["kind"] == "argmax":
                 logits = outputs[:, -sum(head["sizes"]) :].split(head["sizes"], 1)
@@ -156,4 +170,4 @@ class Deployed(torch.nn.Module):
                 action = outputs[:, : len(low)]
                 action = low + (action + 1) / 2 * (high - low) if self.stretches else action
                 results.append(action.clamp(low, high))
-        return results
+        return results if memory is None else [*results, next_memory]

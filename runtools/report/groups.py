@@ -21,6 +21,10 @@ TITLES = {
     "sac": "SAC",
     "td3": "TD3",
     "ars": "ARS",
+    "recurrent_ppo": "Recurrent PPO",
+    "ppo_lagrangian": "PPO-Lagrangian",
+    "flash_sac": "FlashSAC",
+    "tqc": "TQC",
 }
 
 

@@ -25,9 +25,10 @@ def register(namespace: str) -> None:
     except Exception as error:  # one that is broken must not keep the others from use
         warnings.warn(f"{package} is installed, and cannot be imported: {error!r}", stacklevel=2)
         return
+    device = {} if namespace == "envpool" else {"device": "auto"}  # which --no_cuda replaces
     for task in tasks:  # gym.register would compare each with all the others
         name, maker = f"{namespace}/{task}", f"{module}:{adapter}"
-        gym.registry[name] = EnvSpec(name, vector_entry_point=maker, kwargs={"task": task})
+        gym.registry[name] = EnvSpec(name, vector_entry_point=maker, kwargs={"task": task} | device)
 
 
 for each in ADAPTERS:

@@ -16,6 +16,10 @@ class Adapter(VectorEnv):
         self.num_envs, self.render_mode = num_envs, render_mode
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
 
+    def describe_robot(self) -> dict[str, Any]:
+        """What a robot's program must know besides the policy, for rl-play --export."""
+        return {}
+
     def set_spaces(self, obs: Any, actions: gym.Space, actor_obs: str) -> None:
         """From a batch of observations. `actor_obs` is the key of what a robot could sense."""
         self.single_observation_space, self.single_action_space = space_of(obs), actions

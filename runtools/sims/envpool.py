@@ -2,11 +2,15 @@
 
 import os
 import warnings
+from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import envpool
+import gymnasium as gym
 import numpy as np
 import optree
+from envpool.registration import registry
 
 from runtools.sims.base import Adapter, small_seed
 from runtools.sweep.local import count_cores
@@ -14,6 +18,23 @@ from runtools.sweep.local import count_cores
 
 def list_tasks() -> list[str]:
     return [task for task in envpool.list_all_envs() if "/" not in task]
+
+
+def control_period(task: str, config: dict[str, Any]) -> float:
+    """The seconds of a step. Only Playground's robots say it: the others have it in their model."""
+    if "ctrl_dt" in config:
+        return config["ctrl_dt"]
+    family, spec, *_ = registry.specs[task]
+    if family not in ("envpool.mujoco.gym", "envpool.mujoco.dmc"):
+        is_classic = family == "envpool.classic_control" and task in gym.registry
+        return 1 / gym.make(task).metadata["render_fps"] if is_classic else 0.02
+    kind = family.rpartition(".")[2]
+    name = Path(config.get("xml_file", "")).stem or spec.removeprefix("Dmc").removesuffix("EnvSpec")
+    models = Path(config["base_path"], "mujoco", f"assets_{kind}").glob("*.xml")
+    by_name = {file.stem.replace("_", "").lower(): file for file in models}
+    option = ElementTree.parse(by_name[name.replace("_", "").lower()]).find("option")
+    timestep = 0.002 if option is None else float(option.get("timestep", 0.002))  # MuJoCo's default
+    return timestep * config["frame_skip"]
 
 
 class EnvPool(Adapter):
@@ -30,7 +51,7 @@ class EnvPool(Adapter):
         self.pool, self.is_seeded = self.make_pool(1, 0), False
         with warnings.catch_warnings(action="ignore"):  # on the precision of its own bounds
             self.set_spaces(self.pool.reset()[0], self.pool.action_space, actor_obs="state")
-        self.metadata["render_fps"] = 1 / self.pool.config.get("ctrl_dt", 0.02)
+        self.metadata["render_fps"] = 1 / control_period(task, self.pool.config)
 
     def make_pool(self, size: int, seed: int) -> Any:
         return envpool.make_gymnasium(self.task, num_envs=size, seed=seed, **self.options)
@@ -54,6 +75,9 @@ class EnvPool(Adapter):
             info |= {"final_obs": obs, "final_info": dict(info)}
             obs = optree.tree_map(with_starts, obs, self.pool.reset(ended)[0])
         return obs, rewards, terminated, truncated, info
+
+    def describe_robot(self) -> dict[str, Any]:
+        return {key: self.pool.config[key] for key in ["action_scale"] if key in self.pool.config}
 
     def render(self) -> Any:
         """Only the first env."""

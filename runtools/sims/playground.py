@@ -8,43 +8,73 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
-from mujoco_playground import registry
+from mujoco_playground import registry, wrapper
 
 from runtools.sims.base import Adapter, small_seed
+
+SUCCESS_METRICS = "success", "reward/success"
+DRAWN = "qpos", "qvel", "mocap_pos", "mocap_quat", "xfrc_applied"  # all that a frame needs
 
 
 def list_tasks() -> list[str]:
     return list(registry.ALL_ENVS)
 
 
+class Remembering(wrapper.Wrapper):
+    """Keeps what Playground's training wrapper loses: the last observation, and a brief success."""
+
+    def reset(self, rng: jax.Array) -> Any:
+        state = self.env.reset(rng)
+        state.info.update(final_obs=state.obs, has_succeeded=jnp.zeros((), bool))
+        return state
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        kept = {key: state.info[key] for key in ("final_obs", "has_succeeded")}
+        state = self.env.step(state, action)
+        for key in SUCCESS_METRICS:
+            kept["has_succeeded"] |= state.metrics.get(key, 0) > 0
+        state.info.update(kept, final_obs=state.obs)
+        return state
+
+
+def step_wrapped(wrapped: Any, state: Any, actions: jax.Array) -> tuple[Any, Any]:
+    """The next state, and the step as Gymnasium has it."""
+    state = wrapped.step(state, actions)
+    ended, truncated = state.done > 0, state.info["truncation"] > 0
+    info = state.metrics | {"final_obs": state.info["final_obs"]}
+    if state.metrics.keys() & set(SUCCESS_METRICS):
+        info["is_success"] = state.info["has_succeeded"]
+    state.info["has_succeeded"] &= ~ended
+    return state, (state.obs, state.reward, ended & ~truncated, truncated, info)
+
+
 class Compiled(NamedTuple):
     task: Any
-    episode_length: int
+    period: float
     reset: Any
     step: Any
-    restart: Any
-
-
-def restart(task: Any, state: Any, ended: jax.Array, keys: jax.Array) -> Any:
-    """Playground's own wrapper would go back to one cached first state."""
-
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(ended.reshape(-1, *[1] * (new.ndim - 1)), new, old)
-
-    return jax.tree.map(choose, jax.vmap(task.reset)(keys), state)
 
 
 @cache
-def compile_task(name: str, options: str) -> Compiled:
-    """Once for all of a run's evaluations."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
-    config = registry.get_default_config(name)
-    overrides = {"impl": "jax"} | json.loads(options)
+def compile_task(name: str, options: str, device: Any, bodies: tuple[int, int] | None) -> Compiled:
+    """Once for all of a run's evaluations. `bodies` is the seed and count of randomised models."""
+    overrides, config = json.loads(options), registry.get_default_config(name)
     task = registry.load(name, config, overrides)
-    length = overrides.get("episode_length", config.episode_length)
-    functions = jax.vmap(task.reset), jax.vmap(task.step), partial(restart, task)
-    return Compiled(task, length, *map(jax.jit, functions))
+    length, repeat = (
+        overrides.get(x, config.get(x, 1)) for x in ("episode_length", "action_repeat")
+    )
+    randomise = None
+    if bodies:
+        if not (randomiser := registry.get_domain_randomizer(name)):
+            raise TypeError(f"unexpected keyword domain_randomization: {name} has no randomiser")
+        randomise = partial(
+            randomiser, rng=jax.random.split(jax.random.PRNGKey(bodies[0]), bodies[1])
+        )
+    wrapped = wrapper.wrap_for_brax_training(Remembering(task), length, repeat, randomise)
+    functions = wrapped.reset, partial(step_wrapped, wrapped)
+    return Compiled(task, task.dt * repeat, *map(jax.jit, functions))
 
 
 def to_torch(arrays: Any) -> Any:
@@ -52,44 +82,73 @@ def to_torch(arrays: Any) -> Any:
 
 
 class Playground(Adapter):
-    """`options` change the task's config, such as `episode_length`."""
+    """Inside Playground's own training wrapper, where each env starts every episode from one state.
+
+    `options` change the task's config, such as `episode_length` or `impl`.
+    """
 
     def __init__(
-        self, task: str, num_envs: int, render_mode: str | None = None, **options: Any
+        self,
+        task: str,
+        num_envs: int,
+        render_mode: str | None = None,
+        device: str = "auto",
+        domain_randomization: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(num_envs, render_mode)
-        self.compiled = compile_task(task, json.dumps(options, sort_keys=True))
-        self.key = jax.random.PRNGKey(small_seed(None))
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
+        self.device = jax.devices(None if device == "auto" else device)[0]
+        self.task, self.options = task, json.dumps(options, sort_keys=True)
+        self.randomises = domain_randomization
+        self.compile(seed=0)
         actions = gym.spaces.Box(-1, 1, (self.compiled.task.action_size,))
-        shapes = jax.eval_shape(self.compiled.reset, self.draw_keys())
+        with jax.default_device(self.device):
+            shapes = jax.eval_shape(self.compiled.reset, self.keys(seed=0))
         self.set_spaces(shapes.obs, actions, actor_obs="state")
-        self.metadata["render_fps"] = 1 / self.compiled.task.dt
+        self.metadata["render_fps"] = 1 / self.compiled.period
 
-    def draw_keys(self) -> jax.Array:
-        self.key, key = jax.random.split(self.key)
-        return jax.random.split(key, self.num_envs)
+    def compile(self, seed: int) -> None:
+        bodies = (seed + 1, self.num_envs) if self.randomises else None
+        with jax.default_device(self.device):
+            self.compiled = compile_task(self.task, self.options, self.device, bodies)
+
+    def keys(self, seed: int) -> jax.Array:
+        keys = jax.random.split(jax.random.PRNGKey(seed), self.num_envs)
+        return jax.device_put(keys, self.device)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        if seed is not None:
-            self.key = jax.random.PRNGKey(small_seed(seed))
-        self.state = self.compiled.reset(self.draw_keys())
-        self.lengths = jnp.zeros(self.num_envs, int)
+        seed = small_seed(seed)
+        self.compile(seed)
+        self.state = self.compiled.reset(self.keys(seed))
         return to_torch(self.state.obs), {}
 
     def step(self, actions: torch.Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         # Torch copies them, because from_dlpack(copy=True) crashes on a GPU.
         given = jnp.from_dlpack(torch.as_tensor(actions).clone().contiguous())
-        self.state = last = self.compiled.step(self.state, given)
-        self.lengths += 1
-        terminated, truncated = last.done > 0, self.lengths >= self.compiled.episode_length
-        if (ended := terminated | truncated).any():
-            self.state = self.compiled.restart(last, ended, self.draw_keys())
-            self.lengths *= ~ended
-        info = last.metrics | {"final_obs": last.obs}
-        return to_torch((self.state.obs, last.reward, terminated, truncated, info))
+        self.state, outcome = self.compiled.step(self.state, given)
+        return to_torch(outcome)
+
+    def describe_robot(self) -> dict[str, Any]:
+        """The motors' joints in the order of the actions, and what the task says of them."""
+        task = self.compiled.task
+        model, config = task.mj_model, registry.get_default_config(self.task).to_dict()
+        about: dict[str, Any] = {
+            "actuator_names": [model.actuator(i).name for i in range(model.nu)]
+        }
+        if (model.actuator_trntype == 0).all():  # each drives a joint
+            about["joint_names"] = [model.joint(i).name for i in model.actuator_trnid[:, 0]]
+        about["joint_stiffness"] = model.actuator_gainprm[:, 0].tolist()
+        if (pose := getattr(task, "_default_pose", None)) is not None:
+            about["default_joint_pos"] = np.asarray(pose).tolist()
+        if scale := (config | json.loads(self.options)).get("action_scale"):
+            about["action_scale"] = scale
+        return about
 
     def render(self) -> Any:
         """Only the first env."""
-        task, first = self.compiled.task, jax.tree.map(lambda x: x[0], self.state)
+        task, data = self.compiled.task, self.state.data
+        first = data.replace(**{name: getattr(data, name)[0] for name in DRAWN})
         cameras = [task.mj_model.camera(i).name for i in range(task.mj_model.ncam)]
-        return (task.render(first, 480, 640, "track" if "track" in cameras else None),)
+        camera = "track" if "track" in cameras else None
+        return (task.render(self.state.replace(data=first), 480, 640, camera),)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from devtools import seal, sync
+from devtools import sync
 from helpers import GRADIENT_SCRIPTS, ROOT
+from runtools.new.text import sealed
 
 SOURCES = {script: (ROOT / script).read_text() for script in sync.SCRIPTS}
 
@@ -93,7 +94,7 @@ def test_an_edit_is_noticed_and_reaches_every_copy_with_what_it_needs():
 def test_each_script_with_graphs_is_sealed_as_it_stands():
     for script in GRADIENT_SCRIPTS:
         assert not script.IS_EDITED, "run: make sync FROM=<the script that you edited>"
-        assert seal.sealed(script.SCRIPT) == script.SCRIPT != seal.sealed(script.SCRIPT + "#")[:-1]
+        assert sealed(script.SCRIPT) == script.SCRIPT != sealed(script.SCRIPT + "#")[:-1]
 
 
 @pytest.mark.parametrize(

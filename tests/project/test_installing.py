@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, SCRIPTS, ars, flags, launch, over, ppo, read, spo, train, weights
+from runtools.new.text import text_of
 
 OWN_ENV = """
 import gymnasium
@@ -76,6 +77,8 @@ def test_the_installed_commands_train_outside_the_checkout(tmp_path):
     call("venv/bin/rl-spo", *flags(spo, "--env_id mine:Mine-v0 --run_dir spo"))
     assert read("spo/result.json")["eval_return"] > 0
     call("venv/bin/rl-play", "spo")
+    call("venv/bin/rl-new", "tqc")
+    assert Path("tqc.py").read_text() == text_of("tqc")
 
 
 @over(SCRIPTS)
@@ -83,4 +86,5 @@ def test_the_header_asks_for_what_the_package_does(script):
     block = re.match(r"(?s)# /// script\n(.*?)# ///\n", Path(script.__file__).read_text())[1]
     header = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    project["dependencies"].remove("whatthepatch")
     assert header == {key: project[key] for key in ("requires-python", "dependencies")}

@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
@@ -81,6 +82,7 @@ def test_a_copy_with_another_name_and_windows_line_ends_is_not_edited():
     [
         "--value_norm popart --recompute_adv --target_kl 0.1 --action_std 1 0.5 --tanh_mean",
         "--env_id CartPole-v1 --optimizer rmsprop --value_lr 1e-3",
+        "--desired_kl 1e-4",
     ],
 )
 def test_graphs_work_with_ppos_options(options):
@@ -293,3 +295,16 @@ def test_runs_with_the_default_networks_repeat_and_resume_bit_for_bit(script):
     train(script, f"{text} --run_dir resumed --resume")
     assert_same_run("run", "again")
     assert_same_run("run", "resumed")
+
+
+@pytest.mark.parametrize(
+    ("device", "remark"), [("cuda", ""), ("cpu", ", with the simulator on cpu,")]
+)
+def test_the_opening_line_says_where_the_simulator_is(device, remark, capsys):
+    train(ppo, LADDER, device=device)
+    assert f"Training on the GPU{remark} from step 0" in capsys.readouterr().out
+
+
+def test_no_cuda_reaches_a_simulator_that_chooses_its_device(monkeypatch):
+    monkeypatch.setitem(gym.spec("Ladder-v0").kwargs, "device", "auto")
+    assert ppo.make_env(settings(ppo, f"{LADDER} --no_cuda")).device == "cpu"

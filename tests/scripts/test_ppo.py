@@ -278,3 +278,22 @@ def test_shaping_leaves_logged_returns_raw():
 def test_options_that_cannot_work_are_refused_by_name(typed, env_kwargs, said):
     assert said in refusal(ppo, flags(ppo, typed, **env_kwargs))
     assert os.listdir() == []
+
+
+def test_the_rate_follows_the_divergence_within_its_bounds():
+    rate = ppo.AdaptiveRate(ppo.Args(desired_kl=0.01, learning_rate=6e-3))
+    optimizer, found = torch.optim.Adam([torch.zeros(1)], torch.tensor(0.0)), []
+    for kl in [0.006, 0.019, 0.004, 0.004, 0.021] + [1] * 20:
+        rate.follow(torch.tensor(kl), optimizer)
+        found.append(optimizer.param_groups[0]["lr"].item())
+    assert [*found[:5], found[-1]] == pytest.approx([6e-3, 6e-3, 9e-3, 1e-2, 1e-2 / 1.5, 1e-5])
+
+
+def test_a_rate_that_follows_the_divergence_is_logged_and_resumes_exactly():
+    text = "--env_id toy_envs:Drift-v0 --desired_kl 1e-4"
+    train_until(ppo, 128, text)
+    train(ppo, f"{text} --resume")
+    train(ppo, f"{text} --run_dir whole")
+    assert weights("run") == weights("whole")
+    assert values("charts/learning_rate")[-1] == read("run/checkpoint.pt")["rate"]["rate"] > 3e-4
+    assert "leave out --lr_schedule" in refusal(ppo, flags(ppo, f"{text} --value_lr 1e-3"))

@@ -34,6 +34,6 @@ def check_seeds_and_final_observations(task, limit):
     assert not any(np.array_equal(x, y) for x in start for y in other)
     assert truncated.all() and not terminated.any()
     np.testing.assert_allclose(flat(info["final_obs"]), flat(goes_on), atol=1e-6)
-    for earlier in start, flat(goes_on):  # a new episode has begun, from a new start
-        assert not np.allclose(flat(obs), earlier)
+    assert not np.allclose(flat(obs), flat(goes_on))  # a new episode has begun
+    assert np.allclose(flat(obs), start) == task.startswith("playground/")  # as its authors run it
     assert torch.get_rng_state().equal(random_state)

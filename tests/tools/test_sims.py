@@ -1,5 +1,6 @@
 """The adapter of EnvPool. The heavy simulators have check_heavy_sims.py."""
 
+import gymnasium as gym
 import pytest
 
 from helpers import ppo, read, refusal, sac, spo, train
@@ -35,3 +36,19 @@ def test_a_missing_simulator_is_named_and_a_broken_one_says_why(monkeypatch):
     monkeypatch.setitem(sims.ADAPTERS, "broken", ("numpy", "Broken"))
     with pytest.warns(match="numpy is installed, and cannot be imported"):
         sims.register("broken")
+
+
+@pytest.mark.parametrize(
+    ("task", "seconds"),
+    [
+        ("HalfCheetah-v4", 0.05),
+        ("Hopper-v5", 0.008),
+        ("CartpoleBalance-v1", 0.01),
+        ("HumanoidCMUStand-v1", 0.02),
+        ("WalkerWalk-v1", 0.025),
+        ("Pendulum-v1", 1 / 30),
+    ],
+)
+def test_envpools_films_have_the_speed_that_gymnasium_and_dm_control_give(task, seconds):
+    env = gym.make_vec(f"runtools.sims:envpool/{task}", 1)
+    assert 1 / env.metadata["render_fps"] == pytest.approx(seconds)

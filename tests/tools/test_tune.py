@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import Forked, ars, contents, edited, import_file, read, refusal, sac, wait_for
+from helpers import Forked, ars, contents, edited, read, refusal, sac, wait_for
 from runtools import report, tune
 from runtools.folders import is_running
 from runtools.report import stats
-from runtools.sweep import jobs, probe
 from runtools.sweep.local import count_cores
 from runtools.tune import results, trials, verdict
 from runtools.tune.plan import make_plan
@@ -28,37 +27,6 @@ KWARGS = "kwargs = copy.deepcopy(args.env_kwargs)"
 SHORT = "-- --total_time_steps 256 --num_directions 4 --top_directions 2 --eval_episodes 4"
 FEW = "--finalists 1 --confirm_seeds 2"
 LOOP = "            progress = run.steps / args.total_time_steps\n"
-
-
-class Process(Forked):
-    returncode = property(Forked.poll)
-
-    def send_signal(self, number):
-        os.kill(self.pid, number)
-
-
-@pytest.fixture
-def quick_answers(monkeypatch):
-    """The script is asked in this process."""
-
-    def ask(script, commands):
-        names = vars(import_file(script, "asked_script"))
-        return json.loads(json.dumps([probe.answer(names, flags) for flags in commands]))
-
-    monkeypatch.setattr(tune.plan, "ask", ask)
-
-
-@pytest.fixture
-def forked_runs(monkeypatch, quick_answers):
-    """Real runs, without the seconds that their imports take."""
-
-    def start(job, cores, gpu):
-        process = Process(import_file(job.script, "tuned_script"), job.command(1)[2:])
-        job.log.unlink(missing_ok=True)
-        job.log.hardlink_to(process.log)
-        return process
-
-    monkeypatch.setattr(jobs.Job, "start", start)
 
 
 def trial_rows(folder="tuning"):

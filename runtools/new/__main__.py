@@ -1,0 +1,3 @@
+from runtools.new import main
+
+main()
