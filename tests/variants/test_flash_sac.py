@@ -90,6 +90,6 @@ def test_noise_is_held_for_k_steps_with_a_chance_that_falls_as_its_square(flash)
 
 
 def test_it_learns_from_only_what_the_actor_may_see(flash):
-    text = "--env_id toy_batches:Spied-v0 --actor_obs side --total_time_steps 1200"
-    text += " --actor_width 16 --critic_width 16 --num_envs 1 --updates_per_step 0.5"
+    text = "--env_id toy_batches:Spied-v0 --actor_obs side --total_time_steps 900"
+    text += " --actor_width 16 --critic_width 16 --updates_per_step 1"
     assert train(flash, f"{text} --learning_rate 3e-3 --batch_size 32")["eval_return"] > -0.4
