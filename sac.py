@@ -82,7 +82,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "sac"
-SEAL = "f05c5d433dd46a15"  # the digest of this file's text, as it was released
+SEAL = "b26803d9c10fe3dc"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -2085,30 +2085,33 @@ class BatchedEnv:
         The columns are is_real, obs, actions, next_obs, rewards, terminated, ended and info.
         """
         obs, actions, next_obs, numbers = map(torch.stack, zip(*self.pending, strict=True))
+        self.pending = []
         norms = torch.stack([rows.norm(dim=-1) for rows in (obs, actions, next_obs)], 1)
         table = to_numpy(torch.cat([norms, numbers], 1))  # [steps, columns, envs], in one wait
-        rewards, infos = table[:, 3], table[:, 7:]
-        names = "ends_in_nan", *self.keys
-        is_real, terminated, ended = table[:, 4:7].swapaxes(0, 1).astype(bool)
-        rewards[~is_real], self.pending, episodes = 0, [], []
-        for t, column, env in np.argwhere(~np.isfinite(table[:, :4])):
+        rewards, infos = table[:, 3], table[:, 8:].swapaxes(1, 2)
+        is_real, terminated, ended, ends_in_nan = table[:, 4:8].swapaxes(0, 1).astype(bool)
+        rewards[~is_real] = 0
+        if faults := np.argwhere(~np.isfinite(table[:, :4])).tolist():
+            t, column, env = faults[0]
             cause = ["observation", "action", "observation or final_obs", "reward"][column]
             step = self.steps + t * self.size + env + 1
             raise RunError(f"the {cause} of env {env} is NaN, missing or too large at step {step}")
+
+        episodes = []
         for t in range(len(table)):
             self.scores += rewards[t]
             self.lengths += is_real[t]
-            for i in np.flatnonzero(ended[t] & (self.is_logged | (infos[t, 0] > 0))).tolist():
-                named = zip(names, infos[t, :, i].tolist(), strict=True)
+            for env in np.flatnonzero(ended[t] & (self.is_logged | ends_in_nan[t])).tolist():
+                named = zip(self.keys, infos[t, env].tolist(), strict=True)
                 info = {key: number for key, number in named if not math.isnan(number)}
-                info["is_unlogged"] = not self.is_logged[i]
-                info["is_truncated"] = not terminated[t, i]
-                score, length = float(self.scores[i]), int(self.lengths[i])
-                episodes.append(Episode(self.steps + i + 1, score, length, info))
+                info["ends_in_nan"] = bool(ends_in_nan[t, env])
+                info["is_unlogged"] = not self.is_logged[env]
+                info["is_truncated"] = not terminated[t, env]
+                score, length = float(self.scores[env]), int(self.lengths[env])
+                episodes.append(Episode(self.steps + env + 1, score, length, info))
             self.scores[ended[t]] = self.lengths[ended[t]] = 0
             self.steps += self.size
-        info_rows = infos[:, 1:].swapaxes(1, 2)
-        return [is_real, obs, actions, next_obs, rewards, terminated, ended, info_rows], episodes
+        return [is_real, obs, actions, next_obs, rewards, terminated, ended, infos], episodes
 
     def state_dict(self) -> State:
         return {"envs": [{"env_state": self.env.get_state()}], "steps": self.steps}

@@ -27,7 +27,7 @@ class Remembering(wrapper.Wrapper):
 
     def reset(self, rng: jax.Array) -> Any:
         state = self.env.reset(rng)
-        state.info.update(final_obs=state.obs, has_succeeded=jnp.zeros((), bool))
+        state.info.update(final_obs=state.obs, has_succeeded=jnp.zeros_like(state.done, bool))
         return state
 
     def step(self, state: Any, action: jax.Array) -> Any:
@@ -72,7 +72,9 @@ def compile_task(name: str, options: str, device: Any, bodies: tuple[int, int] |
         randomise = partial(
             randomiser, rng=jax.random.split(jax.random.PRNGKey(bodies[0]), bodies[1])
         )
-    wrapped = wrapper.wrap_for_brax_training(Remembering(task), length, repeat, randomise)
+    wrapped = wrapper.wrap_for_brax_training(task, length, repeat, randomise)
+    episodes = wrapped.env  # inside the wrapper that resets, and around the one that batches
+    episodes.env = Remembering(episodes.env)
     functions = wrapped.reset, partial(step_wrapped, wrapped)
     return Compiled(task, task.dt * repeat, *map(jax.jit, functions))
 

@@ -3,13 +3,16 @@
 pip install ".[mjlab,playground,plots,video,onnx]" "mujoco-mjx<3.12" pytest hypothesis psutil
 python -m pytest tests/tools/check_heavy_sims.py
 
-Playground clones its robots' assets from GitHub when one is first made.
+Playground clones its robots' assets from GitHub when one is first made. Its PushCube fails on
+JAX 0.10, so Aloha stands for manipulation.
 """
 
 import copy
 import json
+import multiprocessing
 import re
 import shlex
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import gymnasium as gym
@@ -83,9 +86,15 @@ def test_mjlab_steps_as_in_its_own_training_wrapper(task):
 
 
 @pytest.mark.parametrize(
-    ("task", "randomises"), [("Go1JoystickFlatTerrain", True), ("PandaRobotiqPushCube", False)]
+    ("task", "randomises"), [("Go1JoystickFlatTerrain", True), ("AlohaSinglePegInsertion", False)]
 )
 def test_playground_steps_as_in_its_own_training_wrapper(task, randomises):
+    """In a new process, since MJX's Warp keeps the kernels of the first model that it has met."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(compare_with_playground, task, randomises).result()
+
+
+def compare_with_playground(task, randomises):
     config = playground_tasks.get_default_config(task)
     repeat, length = config.action_repeat, 3 * config.action_repeat
     options = {"episode_length": length, "domain_randomization": randomises}
