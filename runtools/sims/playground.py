@@ -140,7 +140,8 @@ class Playground(Adapter):
         }
         if (model.actuator_trntype == 0).all():  # each drives a joint
             about["joint_names"] = [model.joint(i).name for i in model.actuator_trnid[:, 0]]
-        about["joint_stiffness"] = model.actuator_gainprm[:, 0].tolist()
+        if model.actuator_biasprm[:, 1].all():  # each holds a position
+            about["joint_stiffness"] = model.actuator_gainprm[:, 0].tolist()
         if (pose := getattr(task, "_default_pose", None)) is not None:
             about["default_joint_pos"] = np.asarray(pose).tolist()
         if scale := (config | json.loads(self.options)).get("action_scale"):

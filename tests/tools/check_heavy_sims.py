@@ -120,7 +120,7 @@ def compare_with_playground(task, randomises):
             == state.data.time.tolist()
             == pytest.approx([seconds] * 2)
         )
-    assert {"joint_stiffness", "action_scale", "actuator_names"} <= ours.describe_robot().keys()
+    assert {"action_scale", "actuator_names"} <= ours.describe_robot().keys()
 
 
 def test_a_brief_success_counts_until_its_episode_ends_and_a_curriculum_goes_on(monkeypatch):
