@@ -39,12 +39,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     toy_envs.EVENTS.clear()
 
 
-@pytest.fixture
-def forget_modules(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def forget_modules(in_an_empty_folder, tmp_path, monkeypatch):
     """Calling it undoes the imports from the test's folder, as a new process would."""
+    known = set(sys.modules)
 
     def forget():
-        for name, module in list(sys.modules.items()):
+        for name in set(sys.modules) - known:
+            module = sys.modules[name]
             if str(tmp_path) in str(getattr(module, "__dict__", {}).get("__spec__")):
                 del sys.modules[name]
         for name in "Mine-v0", "Park-v0":
