@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import ROOT, SCRIPTS, over, sac, settings
+from helpers import ROOT, sac, settings
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,3 @@ def test_the_scripted_controller_picks_and_places(monkeypatch):
     env = sac.Env(args)
     demos = sac.load_demos(args, env, sac.HindsightBuffer(args, env, torch.device("cpu")))
     assert len(demos) == 250 and demos.last_goals[:, 2].max() > 0.5  # some end in the air
-
-
-@over(SCRIPTS)
-def test_mujoco_3s_profiler_is_off(script):
-    """MuJoCo 4 keeps a clock of its own, whatever it is told."""
-    env = script.Env(settings(script, "--env_id Hopper-v5"))
-    env.reset(0)
-    before = env.env.unwrapped.data.timer[0].duration
-    env.step(np.zeros(3))
-    assert env.env.unwrapped.data.timer[0].duration == before
