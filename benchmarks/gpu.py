@@ -72,7 +72,7 @@ class Contestant:
             cwd=cleanup.enter_context(tempfile.TemporaryDirectory()),
             env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
         )
-        cleanup.callback(self.process.wait)
+        cleanup.callback(self.process.communicate)  # closes the input that it waits on
         cleanup.callback(self.process.terminate)
 
     def answer(self) -> float | None:
