@@ -837,7 +837,10 @@ def check_agent(agent: Agent, env: "Env") -> None:
 
 
 def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
-    """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise."""
+    """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise.
+
+    An edit can break the description in any way. That hides nothing: the agent itself then plays.
+    """
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
         description, rng = describe_actor(agent, env), np.random.default_rng(0)
         network = description["networks"][0]

@@ -82,7 +82,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "td3"
-SEAL = "73961368b4eba684"  # the digest of this file's text, as it was released
+SEAL = "00aa472c6947197e"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -699,7 +699,7 @@ class Normalisers:
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
         self.unmerged: list[Tensor] = []  # rows of an observation and a return
         self.count = 0  # of those rows
-        self.largest: State = {}  # in each column of the steps so far, and at least 100
+        self.largest: State = {}  # number so far of each kind, and at least 100
         self.say_once = cache(say)
         if self.goals and demos and not args.init_from:
             shown = to_numpy(demos.rows[:, : len(agent.obs_moments.mean)])
@@ -1583,7 +1583,10 @@ def check_agent(agent: Agent, env: "Env") -> None:
 
 
 def describe(agent: Agent, env: "Env", real_obs: Iterable[np.ndarray]) -> State:
-    """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise."""
+    """The actor as a policy file holds it, or nothing if an edit makes Agent.act do otherwise.
+
+    An edit can break the description in any way. That hides nothing: the agent itself then plays.
+    """
     with suppress(Exception), torch.no_grad(), torch.random.fork_rng(devices=[]):
         description, rng = describe_actor(agent, env), np.random.default_rng(0)
         network = description["networks"][0]
@@ -1934,7 +1937,7 @@ class BatchedEnv:
         if self.mode is AutoresetMode.DISABLED:
             raise RunError("a batched env must reset itself: its autoreset_mode is DISABLED")
         self.to_env_actions = batch_decoder(env.action_space, device)
-        self.keys = [*keys, *env.args.log_info, *SUCCESS_KEYS]
+        self.keys = [*keys, *env.args.log_info, *SUCCESS_KEYS, "is_unlogged"]
         self.blank = torch.full((self.size,), math.nan, dtype=torch.float64, device=device)
         self.is_logged = np.random.default_rng(0).permutation(self.size) < MOST_LOGGED
         self.reset(seed, steps=0)
@@ -2034,7 +2037,7 @@ class BatchedEnv:
                 named = zip(self.keys, infos[t, env].tolist(), strict=True)
                 info = {key: number for key, number in named if not math.isnan(number)}
                 info["ends_in_nan"] = bool(ends_in_nan[t, env])
-                info["is_unlogged"] = not self.is_logged[env]
+                info["is_unlogged"] = info.get("is_unlogged") or not self.is_logged[env]
                 info["is_truncated"] = not terminated[t, env]
                 score, length = float(self.scores[env]), int(self.lengths[env])
                 episodes.append(Episode(self.steps + env + 1, score, length, info))

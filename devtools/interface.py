@@ -21,9 +21,9 @@ BENCHMARKS = """
 TESTS = """
     AdaptiveRate Batch Collector DemonstratedGoals Goals IS_EDITED LONGEST_EPISODE LivePolicy
     Moments NStepBuffer SECRET Trial ValueScale VariationShaper Workers ars_step build_parser
-    choose_buffer compute_loss count_cores count_memory critic_loss describe gae gaussian_entropy
-    gaussian_kl gaussian_log_prob load_demos load_initial_weights main measure mesh_dimension mlp
-    open_envs ppo_objective q_values quick_policy save_envs say shape_return share_cores smooth
-    soft_value speed_up_products spo_objective stop_signals summarise take_folder
+    choose_buffer clip_gradient compute_loss count_cores count_memory critic_loss describe gae
+    gaussian_entropy gaussian_kl gaussian_log_prob load_demos load_initial_weights main measure
+    mesh_dimension mlp open_envs ppo_objective q_values quick_policy save_envs say shape_return
+    share_cores smooth soft_value speed_up_products spo_objective stop_signals summarise take_folder
     tanh_gaussian_log_prob temperature_loss value_loss variation_dimension write
 """.split()

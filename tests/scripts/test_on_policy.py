@@ -51,6 +51,17 @@ def test_gae_equals_the_sum_that_defines_it(script, bootstrap):
     assert advantages.numpy() == pytest.approx(expected.ravel())
 
 
+@pytest.mark.parametrize("longest", [0.1, 100])
+def test_gradients_are_clipped_as_torch_clips_them(script, longest):
+    ours, theirs = ([nn.Parameter(torch.zeros(size)) for size in (3, (2, 4), 1)] for _ in range(2))
+    for own, other in zip(ours[:2], theirs[:2], strict=True):  # the last has no gradient
+        own.grad = torch.randn_like(own)
+        other.grad = own.grad.clone()
+    norm = script.clip_gradient(ours, longest)
+    torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs, longest))
+    torch.testing.assert_close([x.grad for x in ours[:2]], [x.grad for x in theirs[:2]])
+
+
 @pytest.mark.parametrize(("bootstrap", "value_of_a"), [(True, 0.5), (False, 0)])
 def test_a_time_limit_bootstraps_from_the_last_observation(script, bootstrap, value_of_a):
     text = "--env_id toy_envs:Fork-v0 --gamma 0.5 --no_norm_reward --no_norm_obs"
