@@ -12,9 +12,26 @@ from gymnasium.vector.utils import batch_space
 class Adapter(VectorEnv):
     """It resets an env in the step that ends its episode, and `final_obs` is a whole batch."""
 
-    def __init__(self, num_envs: int, render_mode: str | None) -> None:
-        self.num_envs, self.render_mode = num_envs, render_mode
+    def __init__(self, num_envs: int, render_mode: str | None, spread_limits: bool) -> None:
+        self.num_envs, self.render_mode, self.spread_limits = num_envs, render_mode, spread_limits
+        self.is_short: Any = False  # for each env, whether its episode has an early time limit
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
+
+    def draw_clocks(self, seed: int | None, limit: int) -> np.ndarray:
+        """The steps that each env's first episode counts as played, of the `limit` that it has.
+
+        Spread out, they let a rollout hold every part of an episode. An evaluation's are all 0:
+        only the seeds of training have their top bit set.
+        """
+        if self.spread_limits and seed is not None and seed >= 2**31:
+            return np.random.default_rng(seed).integers(limit, size=self.num_envs)
+        return np.zeros(self.num_envs, int)
+
+    def mark_cut_episodes(self, terminated: Any, truncated: Any) -> dict[str, Any]:
+        """The part of a step's info that keeps them off the curves."""
+        is_cut = self.is_short & truncated & ~terminated
+        self.is_short = self.is_short & ~(terminated | truncated)
+        return {"is_unlogged": is_cut}
 
     def describe_robot(self) -> dict[str, Any]:
         """What a robot's program must know besides the policy, for rl-play --export."""

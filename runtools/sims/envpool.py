@@ -41,9 +41,14 @@ class EnvPool(Adapter):
     """A pool takes its seed when it is made, so a reset with a seed makes a new one."""
 
     def __init__(
-        self, task: str, num_envs: int, render_mode: str | None = None, **options: Any
+        self,
+        task: str,
+        num_envs: int,
+        render_mode: str | None = None,
+        spread_limits: bool = True,
+        **options: Any,
     ) -> None:
-        super().__init__(num_envs, render_mode)
+        super().__init__(num_envs, render_mode, spread_limits)
         threads = int(os.environ.get("OMP_NUM_THREADS", count_cores()))  # which a sweep sets
         self.task, self.options = task, {"num_threads": min(threads, num_envs)} | options
         if render_mode:
@@ -60,10 +65,16 @@ class EnvPool(Adapter):
         if seed is not None or not self.is_seeded:
             self.close_extras()
             self.pool, self.is_seeded = self.make_pool(self.num_envs, small_seed(seed)), True
+        limit = self.pool.config["max_episode_steps"]
+        clocks = self.draw_clocks(seed, limit)
+        self.is_short, self.steps_left = clocks > 0, limit - clocks
         return self.pool.reset()
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         obs, rewards, terminated, truncated, info = self.pool.step(actions)
+        self.steps_left -= 1
+        truncated = truncated | (self.is_short & (self.steps_left == 0))
+        info |= self.mark_cut_episodes(terminated, truncated)
         ended = np.flatnonzero(terminated | truncated).astype(np.int32)
         if len(ended):  # left alone, it would spend the next step on this
 

@@ -54,9 +54,10 @@ class Mjlab(Adapter):
         device: str = "auto",
         action_bound: float = math.inf,
         max_episode_steps: int = 0,
+        spread_limits: bool = True,
         **changes: Any,
     ) -> None:
-        super().__init__(num_envs, render_mode)
+        super().__init__(num_envs, render_mode, spread_limits)
         self.task, self.max_episode_steps, self.changes = task, max_episode_steps, changes
         self.steps = 0  # mjlab's common_step_counter, which its curricula follow
         if device in ("", "auto"):
@@ -126,9 +127,15 @@ class Mjlab(Adapter):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         if seed is not None or not self.is_seeded:
             self.is_seeded = True
-            return self.build(self.num_envs, small_seed(seed)), {}
-        with self.own_random_stream():
-            return self.simulator.reset()[0], {}
+            obs = self.build(self.num_envs, small_seed(seed))
+        else:
+            with self.own_random_stream():
+                obs, _ = self.simulator.reset()
+        if not self.simulator.cfg.is_finite_horizon:  # where the limit is part of the task
+            clocks = self.draw_clocks(seed, self.simulator.max_episode_length)
+            self.simulator.episode_length_buf[:] = torch.from_numpy(clocks)
+        self.is_short = self.simulator.episode_length_buf > 0
+        return obs, {}
 
     def step(self, actions: torch.Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         with self.own_random_stream():
@@ -140,9 +147,10 @@ class Mjlab(Adapter):
                 starts, extras = self.simulator.reset(env_ids=ended)
                 log |= extras["log"]  # means over the episodes that have just ended
                 obs = tree_map(lambda x, new: x.index_copy(0, ended, new[ended]), final, starts)
+        info = {"final_obs": final, "log": log} | self.mark_cut_episodes(terminated, truncated)
         if self.simulator.cfg.is_finite_horizon:
             terminated = terminated | truncated
-        return obs, rewards, terminated, truncated, {"final_obs": final, "log": log}
+        return obs, rewards, terminated, truncated, info
 
     def describe_robot(self) -> dict[str, Any]:
         """What mjlab's own exporter gives, where the task has a robot that it can describe."""

@@ -1,6 +1,7 @@
 """MuJoCo Playground: tasks on MJX, whose JAX arrays reach torch without a copy."""
 
 import json
+import math
 import os
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -52,7 +53,8 @@ def step_wrapped(wrapped: Any, state: Any, actions: jax.Array) -> tuple[Any, Any
 
 class Compiled(NamedTuple):
     task: Any
-    period: float
+    repeat: int  # of each action
+    limit: int  # in actions
     reset: Any
     step: Any
 
@@ -76,7 +78,7 @@ def compile_task(name: str, options: str, device: Any, bodies: tuple[int, int] |
     episodes = wrapped.env  # inside the wrapper that resets, and around the one that batches
     episodes.env = Remembering(episodes.env)
     functions = wrapped.reset, partial(step_wrapped, wrapped)
-    return Compiled(task, task.dt * repeat, *map(jax.jit, functions))
+    return Compiled(task, repeat, math.ceil(length / repeat), *map(jax.jit, functions))
 
 
 def to_torch(arrays: Any) -> Any:
@@ -96,9 +98,10 @@ class Playground(Adapter):
         render_mode: str | None = None,
         device: str = "auto",
         domain_randomization: bool = False,
+        spread_limits: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(num_envs, render_mode)
+        super().__init__(num_envs, render_mode, spread_limits)
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
         self.device = jax.devices(None if device == "auto" else device)[0]
         self.task, self.options = task, json.dumps(options, sort_keys=True)
@@ -108,7 +111,7 @@ class Playground(Adapter):
         with jax.default_device(self.device):
             shapes = jax.eval_shape(self.compiled.reset, self.keys(seed=0))
         self.set_spaces(shapes.obs, actions, actor_obs="state")
-        self.metadata["render_fps"] = 1 / self.compiled.period
+        self.metadata["render_fps"] = 1 / (self.compiled.task.dt * self.compiled.repeat)
 
     def compile(self, seed: int) -> None:
         bodies = (seed + 1, self.num_envs) if self.randomises else None
@@ -120,16 +123,20 @@ class Playground(Adapter):
         return jax.device_put(keys, self.device)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        seed = small_seed(seed)
+        clocks, seed = self.draw_clocks(seed, self.compiled.limit), small_seed(seed)
         self.compile(seed)
         self.state = self.compiled.reset(self.keys(seed))
+        self.state.info["steps"] += clocks * self.compiled.repeat
+        self.is_short = to_torch(self.state.info["steps"] > 0)
         return to_torch(self.state.obs), {}
 
     def step(self, actions: torch.Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         # Torch copies them, because from_dlpack(copy=True) crashes on a GPU.
         given = jnp.from_dlpack(torch.as_tensor(actions).clone().contiguous())
         self.state, outcome = self.compiled.step(self.state, given)
-        return to_torch(outcome)
+        obs, rewards, terminated, truncated, info = to_torch(outcome)
+        info |= self.mark_cut_episodes(terminated, truncated)
+        return obs, rewards, terminated, truncated, info
 
     def describe_robot(self) -> dict[str, Any]:
         """The motors' joints in the order of the actions, and what the task says of them."""

@@ -33,20 +33,23 @@ from mujoco_playground import wrapper
 from helpers import ROOT, ppo, train, train_until, values
 from runtools import play
 from runtools.sims import mjlab, playground
-from simulator_checks import check_seeds_and_final_observations
+from simulator_checks import check_seeds_and_final_observations, check_spread_limits
 
 MANUAL = (ROOT / "docs/batched.md").read_text()
+LIMITS = {
+    "mjlab/Mjlab-Cartpole-Balance": "max_episode_steps",
+    "playground/CartpoleBalance": "episode_length",
+}
 
 
-@pytest.mark.parametrize(
-    ("task", "limit"),
-    [
-        ("mjlab/Mjlab-Cartpole-Balance", "max_episode_steps"),
-        ("playground/CartpoleBalance", "episode_length"),
-    ],
-)
+@pytest.mark.parametrize(("task", "limit"), LIMITS.items())
 def test_seeds_reach_the_simulator_and_final_observations_are_true(task, limit):
     check_seeds_and_final_observations(task, limit)
+
+
+@pytest.mark.parametrize(("task", "limit"), LIMITS.items())
+def test_a_training_batch_has_its_first_time_limits_spread(task, limit):
+    check_spread_limits(task, limit)
 
 
 @pytest.mark.parametrize("simulator", ["mjlab", "playground"])
@@ -162,8 +165,9 @@ def test_mjlabs_curriculum_holds_in_a_resume_an_evaluation_and_rl_play(cartpole)
     params = {"reward_name": "one", "stages": stages}
     cartpole.curriculum = {"pay": CurriculumTermCfg(func=mdp.reward_curriculum, params=params)}
     text = f"{CARTPOLE} --total_time_steps 200 --log_info Episode_Termination/time_out"
-    train_until(ppo, 120, text)
-    assert train(ppo, f"{text} --resume")["eval_return"] == play.play(["run"])["mean_return"] == 15
+    train_until(ppo, 120, text, spread_limits=False)
+    result = train(ppo, f"{text} --resume", spread_limits=False)
+    assert result["eval_return"] == play.play(["run"])["mean_return"] == 15
     assert values("charts/episodic_return") == [5] * 16 + [15] * 24
     assert set(values("info/Episode_Termination/time_out")) == {4}
 

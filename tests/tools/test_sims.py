@@ -5,12 +5,16 @@ import pytest
 
 from helpers import ppo, read, refusal, sac, spo, train
 from runtools import play
-from simulator_checks import check_seeds_and_final_observations
+from simulator_checks import check_seeds_and_final_observations, check_spread_limits
 
 
 @pytest.mark.parametrize("task", ["HalfCheetah-v4", "CartpoleBalance-v1"])
 def test_seeds_reach_envpool_and_final_observations_are_true(task):
     check_seeds_and_final_observations(f"envpool/{task}", "max_episode_steps")
+
+
+def test_a_training_batch_of_envpool_has_its_first_time_limits_spread():
+    check_spread_limits("envpool/HalfCheetah-v4", "max_episode_steps")
 
 
 def test_envpools_cartpole_learns_and_plays():
