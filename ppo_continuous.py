@@ -80,7 +80,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "ppo"
-SEAL = "d599bcef8db22c05"  # the digest of this file's text, as it was released
+SEAL = "5489ad021e1d3061"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -2565,6 +2565,18 @@ class Run:
         self.result = find_result(args, before) if before else {}
         if self.result:
             return
+        self.prepare_folder(before)
+        self.open_logs()
+        self.take_snapshot()
+        self.next_save = time.perf_counter() + (args.checkpoint_secs or math.inf)
+        if threading.current_thread() is threading.main_thread():
+            for number in stop_signals():
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
+        self.cleanup.push(self.save_if_stopped)
+
+    def prepare_folder(self, before: State) -> None:
+        """Load its checkpoint or clear it, and record the experiment that goes on there."""
+        args, folder = self.args, self.folder
         if before and (folder / "checkpoint.pt").exists():
             if before["format"] < FORMAT:
                 command = shlex.join(["rl-runs", str(folder), "--upgrade"])
@@ -2582,6 +2594,8 @@ class Run:
             self.config = record_experiment(args, self.definition, before, self.steps)
         write(folder / "config.json", self.config | record_start(args, self.device, before))
 
+    def open_logs(self) -> None:
+        args, folder = self.args, self.folder
         self.curves = Curves(args, folder, self.steps, self.config["hash"])
         self.cleanup.callback(self.curves.close)
         place = "the GPU" if self.device.type == "cuda" else "the CPU"
@@ -2593,13 +2607,6 @@ class Run:
         style["mininterval"] = 0.5 if os.isatty(2) else 30  # keeps log files short
         self.bar = tqdm(total=args.total_time_steps, initial=self.steps, **style)
         self.cleanup.callback(self.bar.close)
-
-        self.take_snapshot()
-        self.next_save = time.perf_counter() + (args.checkpoint_secs or math.inf)
-        if threading.current_thread() is threading.main_thread():
-            for number in stop_signals():
-                self.cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
-        self.cleanup.push(self.save_if_stopped)
 
     def continues(self, steps: int) -> bool:
         """Whether so many more steps are to come. It evaluates and saves first, if that is due."""
@@ -2646,10 +2653,8 @@ class Run:
             self.curves.log(metrics | {"charts/SPS": speed}, self.steps)
         if metrics or isinstance(obs, np.ndarray):  # a GPU is waited for only with the metrics
             rows = obs.reshape(-1, self.env.obs_size)
-            sample = rows[:: len(rows) // 64 + 1]
-            self.recent_obs.extend(
-                (to_numpy(sample) if isinstance(sample, Tensor) else sample).copy()
-            )
+            sample = torch.as_tensor(rows[:: len(rows) // 64 + 1])
+            self.recent_obs.extend(to_numpy(sample).copy())
         self.take_snapshot()
 
     def log_episode(self, episode: Episode) -> None:

@@ -15,6 +15,8 @@ from envpool.registration import registry
 from runtools.sims.base import Adapter, small_seed
 from runtools.sweep.local import count_cores
 
+GO1_MODELS = "mujoco/playground/assets/mujoco_playground/_src/locomotion/go1/xmls"
+
 
 def list_tasks() -> list[str]:
     return [task for task in envpool.list_all_envs() if "/" not in task]
@@ -35,6 +37,20 @@ def control_period(task: str, config: dict[str, Any]) -> float:
     option = ElementTree.parse(by_name[name.replace("_", "").lower()]).find("option")
     timestep = 0.002 if option is None else float(option.get("timestep", 0.002))  # MuJoCo's default
     return timestep * config["frame_skip"]
+
+
+def describe_go1(config: dict[str, Any]) -> dict[str, Any]:
+    """Of its joystick tasks, which hold each joint at its default + action_scale * action."""
+    folder = Path(config["base_path"], GO1_MODELS)
+    motors = ElementTree.parse(folder / "go1_mjx_feetonly.xml").findall("actuator/position")
+    scene = ElementTree.parse(folder / "scene_mjx_feetonly_flat_terrain.xml")
+    (home,) = scene.findall("keyframe/key[@name='home']")
+    return {
+        "joint_names": [motor.attrib["joint"] for motor in motors],
+        "default_joint_pos": [float(angle) for angle in home.attrib["ctrl"].split()],
+        "joint_stiffness": [config["kp"]] * len(motors),
+        "joint_damping": [config["kd"]] * len(motors),
+    }
 
 
 class EnvPool(Adapter):
@@ -88,7 +104,10 @@ class EnvPool(Adapter):
         return obs, rewards, terminated, truncated, info
 
     def describe_robot(self) -> dict[str, Any]:
-        return {key: self.pool.config[key] for key in ["action_scale"] if key in self.pool.config}
+        """EnvPool names a task's model only in C++, so the Go1's alone is known here."""
+        config = self.pool.config
+        about = {"action_scale": config["action_scale"]} if "action_scale" in config else {}
+        return about | describe_go1(config) if self.task.startswith("Go1Joystick") else about
 
     def render(self) -> Any:
         """Only the first env."""

@@ -1,6 +1,9 @@
 """The adapter of EnvPool. The heavy simulators have check_heavy_sims.py."""
 
+import json
+
 import gymnasium as gym
+import onnx
 import pytest
 
 from helpers import ppo, read, refusal, sac, spo, train
@@ -23,11 +26,16 @@ def test_envpools_cartpole_learns_and_plays():
     assert result["eval_return"] == play.play(["run"])["mean_return"] == 100
 
 
-def test_a_robots_actor_sees_only_its_state():
+def test_a_robots_actor_sees_only_its_state_and_its_export_names_its_joints():
     text = "--env_id runtools.sims:envpool/Go1JoystickFlatTerrain-v1 --num_envs 2"
     result = train(sac, f"{text} --total_time_steps 80 --eval_episodes 1", max_episode_steps=9)
     assert read("run/policy.pt")["networks"][0]["inputs"] == {"state": 48}
-    assert play.play(["run"])["mean_return"] == result["eval_return"]
+    assert play.play(["run", "--export", "a.onnx"])["mean_return"] == result["eval_return"]
+    about = {x.key: json.loads(x.value) for x in onnx.load("a.onnx").metadata_props}
+    assert about["joint_names"][2:4] == ["FR_calf_joint", "FL_hip_joint"]
+    assert about["default_joint_pos"] == [0.1, 0.9, -1.8, -0.1, 0.9, -1.8] * 2
+    assert about["joint_stiffness"] == [35] * 12 and about["joint_damping"] == [0.5] * 12
+    assert about["action_scale"] == 0.5 and about["control_period"] == 0.02
 
 
 def test_a_missing_simulator_is_named_and_a_broken_one_says_why(monkeypatch):
