@@ -42,14 +42,14 @@ ppo_tuned) # PPO with --tuned
     sweep ppo --env_id "${five[@]}" --seed 1-3 -- --total_time_steps 1e6 --tuned
     rl-report runs
     ;;
-humanoid_10m) # the headline
-    sweep spo --env_id Humanoid-v4 --seed 1-3 \
+humanoid_10m) # wider networks, for longer
+    sweep spo --env_id Humanoid-v4 --seed 1-2 \
         -- --objective ratio --init_log_std -1.5 --num_envs 32 --num_mini_batches 8 --update_epochs 5 \
         --learning_rate 5e-4 --gae_lambda 0.9 --max_grad_norm 1 --clip_value_loss False \
         --hidden_sizes 256 128 --critic_sizes 256 128 --activation elu
     rl-report runs
     ;;
-humanoid) # the quick one
+humanoid) # the headline
     sweep spo --env_id Humanoid-v4 --seed 1-3 \
         -- --total_time_steps 3e6 --objective ratio --init_log_std -1.5
     rl-report runs
