@@ -82,7 +82,7 @@ from torch.utils.tensorboard.summary import text as text_summary
 from tqdm import tqdm
 
 ALGORITHM = "sac"
-SEAL = "735be413e936e12d"  # the digest of this file's text, as it was released
+SEAL = "40a337be43876327"  # the digest of this file's text, as it was released
 IS_EDITED = hashlib.sha256(SCRIPT.replace(SEAL, "").encode()).hexdigest()[:16] != SEAL
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 State = dict[str, Any]  # what a file holds: arrays, numbers and text, in lists and dicts
@@ -765,7 +765,7 @@ class Normalisers:
         self.returns = np.zeros(args.num_envs)  # discounted, of each env's episode so far
         self.unmerged: list[Tensor] = []  # rows of an observation and a return
         self.count = 0  # of those rows
-        self.largest: State = {}  # number so far of each kind, and at least 100
+        self.largest: State = {}  # the largest observation and reward so far, at least 100
         self.say_once = cache(say)
         if self.goals and demos and not args.init_from:
             shown = to_numpy(demos.rows[:, : len(agent.obs_moments.mean)])
